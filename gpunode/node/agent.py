@@ -1,0 +1,131 @@
+"""Serves the operator's requests for as long as one SSH command lasts.
+
+Both directions carry one JSON object a line. A request is `{id, op, args}`; it is answered by any
+number of `{id, event}` and then `{id, result}` or `{id, error}`. Requests run side by side, so
+that a node needs one login, one sudo and one channel however many steps it has.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from gpunode.node import Json, files, runs, steps, transfer
+from gpunode.node.errors import StepError
+from gpunode.node.layout import Layout
+from gpunode.node.records import StepFiles
+
+HEARTBEAT_SECONDS = 2
+
+_output_lock = threading.Lock()
+
+
+def _send(message: Json) -> None:
+    line = json.dumps(message).encode() + b"\n"
+    with _output_lock:
+        try:
+            sys.stdout.buffer.write(line)
+            sys.stdout.buffer.flush()
+        except OSError:
+            os._exit(0)
+
+
+class Operations:
+    """Each public method is an `op`. The rarely used ones import their code when called."""
+
+    def __init__(self, archive: bytes, emit: runs.Emit) -> None:
+        self._archive = archive
+        self._emit = emit
+
+    def facts(self, **request: Any) -> Json:
+        from gpunode.node import facts
+
+        return facts.gather(**request)
+
+    def claim(self, layout: Json, owner: Json) -> None:
+        place = Layout.from_json(layout)
+        place.state.mkdir(parents=True, exist_ok=True, mode=0o700)
+        files.write_json(place.owner_file, owner)
+
+    def release(self, layout: Json, node: str, token: str) -> list[str]:
+        place = Layout.from_json(layout)
+        return steps.release(place, node) if _is_ours(place, token) else []
+
+    def ping(self) -> None:
+        pass
+
+    def check(self, layout: Json, step: Json) -> list[str]:
+        return runs.check(StepFiles(Layout.from_json(layout), step["name"]), step)
+
+    def run(
+        self, layout: Json, owner: Json, step: Json, action: str, run_id: str, start: int
+    ) -> Json:
+        stored = StepFiles(Layout.from_json(layout), step["name"])
+        ours = _is_ours(stored.layout, owner["token"])
+        # A renamed node has taken the step over by the time its old name is deleted.
+        if action == "remove" and not (ours and stored.record().get("node") == step["node"]):
+            return {"result": {}}
+        if not ours:
+            raise StepError("another stack has taken this host over; use gpunode forget")
+        self.claim(layout, owner)
+        folder = runs.start_or_join(stored, step, action, run_id, self._archive, self._emit)
+        joined = folder.name.split("-")[1]
+        self._emit({"run_id": joined})
+        outcome = runs.follow(stored, folder, start if joined == run_id else 0, self._emit)
+        if action == "remove" and "result" in outcome:
+            files.remove(stored.folder)
+        return outcome
+
+    def step_states(self, layout: Json) -> Json:
+        from gpunode.node import reports
+
+        return reports.step_states(Layout.from_json(layout))
+
+    def logs(self, layout: Json, wanted: list[str], count: int, follow: bool) -> None:
+        from gpunode.node import reports
+
+        reports.stream_logs(Layout.from_json(layout), wanted, count, follow, self._emit)
+
+
+def _is_ours(layout: Layout, token: str) -> bool:
+    return bool(files.read_json(layout.owner_file).get("token", token) == token)
+
+
+def _serve(request: Json, archive: bytes) -> None:
+    def reply(**message: object) -> None:
+        _send({"id": request["id"], **message})
+
+    transfers: dict[str, Callable[..., object]] = {f.__name__: f for f in transfer.OPERATIONS}
+    operations = Operations(archive, lambda event: reply(event=event))
+    try:
+        operation = transfers.get(request["op"]) or getattr(operations, request["op"])
+        reply(result=operation(**request["args"]))
+    except StepError as error:
+        reply(error=str(error), log=error.log)
+    except OSError as error:
+        reply(error=str(error), log=[])
+    except Exception as error:
+        reply(error=f"a fault in gpunode: {error!r}", log=traceback.format_exc().splitlines())
+
+
+def _beat() -> None:
+    while True:
+        _send({})
+        time.sleep(HEARTBEAT_SECONDS)
+
+
+def main(archive: bytes) -> None:
+    os.environ.update(json.loads(sys.stdin.buffer.readline()))
+    os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/local/bin:/usr/sbin:/sbin"
+    os.umask(0o022)
+    threading.Thread(target=_beat, daemon=True).start()
+    for line in sys.stdin.buffer:
+        if line.endswith(b"\n"):
+            threading.Thread(target=_serve, args=(json.loads(line), archive), daemon=True).start()
+    os._exit(0)

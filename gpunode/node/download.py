@@ -1,0 +1,174 @@
+"""Downloads that resume, and that are checked before they get their name."""
+
+from __future__ import annotations
+
+import http.client
+import os
+import shutil
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+from typing import IO, Any
+
+from gpunode.node import files
+from gpunode.node.errors import SourceUnavailable, StepError
+from gpunode.node.job import Job
+
+_STALL_SECONDS = 60
+_TRIES_WITHOUT_PROGRESS = 4
+_NETWORK_ERRORS = (OSError, http.client.HTTPException)
+_ALGORITHMS = {64: "sha256", 128: "sha512"}
+
+
+class HttpRefusal(SourceUnavailable):
+    def __init__(self, url: str, status: int) -> None:
+        super().__init__(f"{shown(url)} answered HTTP {status}")
+        self.status = status
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """Keeps a token from following a redirect to another host."""
+
+    def redirect_request(self, *args: Any, **kwargs: Any) -> urllib.request.Request | None:
+        old, new = args[0], super().redirect_request(*args, **kwargs)
+        if new and (new.type, new.host) != (old.type, urllib.parse.urlsplit(old.full_url).netloc):
+            new.remove_header("Authorization")
+        return new
+
+
+def shown(url: str) -> str:
+    """A URL without the parts that may hold credentials."""
+    parts = urllib.parse.urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "reason", error))
+
+
+def open_url(
+    url: str, token: str | None = None, offset: int = 0, timeout: float = _STALL_SECONDS
+) -> http.client.HTTPResponse:
+    headers = {"User-Agent": "gpunode"}
+    if token:
+        headers["Authorization"] = f"Bearer {token.strip()}"
+    if offset:
+        headers["Range"] = f"bytes={offset}-"
+    quoted = urllib.parse.quote(url, safe="%/:?#[]@!$&'()*+,;=")
+    try:
+        response: http.client.HTTPResponse = urllib.request.build_opener(_Redirects).open(
+            urllib.request.Request(quoted, headers=headers), timeout=timeout
+        )
+    except urllib.error.HTTPError as error:
+        error.close()
+        raise HttpRefusal(url, error.code) from None
+    except _NETWORK_ERRORS as error:
+        raise SourceUnavailable(f"cannot reach {shown(url)}: {_reason(error)}") from None
+    return response
+
+
+def why_unreachable(url: str) -> str | None:
+    """Any HTTP answer counts: this asks about the way there, not about a file."""
+    try:
+        open_url(url, timeout=8).close()
+    except HttpRefusal:
+        pass
+    except SourceUnavailable as error:
+        return str(error)
+    return None
+
+
+def _is_passing(error: SourceUnavailable) -> bool:
+    return isinstance(error, HttpRefusal) and (error.status == 429 or error.status >= 500)
+
+
+def read(url: str, token: str | None = None) -> tuple[str, http.client.HTTPMessage]:
+    """A small document and its headers."""
+    for tries in range(1, _TRIES_WITHOUT_PROGRESS + 1):
+        try:
+            with open_url(url, token, timeout=20) as response:
+                return response.read().decode(errors="replace"), response.headers
+        except SourceUnavailable as error:
+            if not _is_passing(error) or tries == _TRIES_WITHOUT_PROGRESS:
+                raise
+        except _NETWORK_ERRORS as error:
+            raise SourceUnavailable(f"cannot read {shown(url)}: {error}") from None
+        time.sleep(tries)
+    raise AssertionError("unreachable")
+
+
+def fetch(job: Job, url: str, target: Path, digest: str | None, token: str | None = None) -> None:
+    """Make `target` hold the file at `url`, whose SHA-256 or SHA-512 is `digest` if known."""
+
+    def matches(path: Path) -> bool:
+        assert digest
+        job.progress(f"verifying {target.name}")
+        return files.checksum(path, _ALGORITHMS[len(digest)]) == digest.lower()
+
+    if digest and target.is_file() and matches(target):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{target.name}.part")
+    if not digest:
+        partial.unlink(missing_ok=True)  # nothing would tell if it came from another file
+    resumed = partial.exists()
+    job.note(f"{'resuming' if resumed else 'downloading'} {shown(url)}")
+    _complete(job, url, partial, token)
+    if digest and not matches(partial):
+        found = files.checksum(partial, _ALGORITHMS[len(digest)])
+        partial.unlink()
+        if resumed:  # the part from before may be what was wrong
+            return fetch(job, url, target, digest, token)
+        raise StepError(
+            f"{shown(url)} has the checksum {found}, not {digest}; check the address and sha256"
+        )
+    os.replace(partial, target)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _complete(job: Job, url: str, partial: Path, token: str | None) -> None:
+    failures, furthest = 0, _size(partial)
+    while True:
+        try:
+            with open_url(url, token, _size(partial)) as response:
+                with partial.open("ab" if response.status == 206 else "wb") as file:
+                    _receive(job, response, file, partial)
+            return
+        except SourceUnavailable as error:
+            if isinstance(error, HttpRefusal) and error.status == 416:  # nothing is missing
+                return
+            failures = 0 if _size(partial) > furthest else failures + 1
+            furthest = max(furthest, _size(partial))
+            final = isinstance(error, HttpRefusal) and not _is_passing(error)
+            if final or failures >= _TRIES_WITHOUT_PROGRESS:
+                raise
+            job.note(f"{error}; trying again")
+            time.sleep(failures)
+
+
+def _receive(job: Job, response: http.client.HTTPResponse, file: IO[bytes], partial: Path) -> None:
+    name, expected = partial.stem, response.length
+    if expected and expected > (free := shutil.disk_usage(partial.parent).free):
+        raise StepError(
+            f"{name} needs {expected / 1e9:.1f} GB and {partial.parent} has {free / 1e9:.1f} GB "
+            "free; free some space or set models_dir"
+        )
+    first, started = file.tell(), time.monotonic()
+    total = f" of {(first + expected) / 1e6:,.0f}" if expected else ""
+    while True:
+        try:
+            block = response.read1(files.BLOCK)
+        except _NETWORK_ERRORS as error:
+            raise SourceUnavailable(f"the download of {name} broke off: {error}") from None
+        if not block:
+            break
+        file.write(block)
+        speed = (file.tell() - first) / 1e6 / max(time.monotonic() - started, 0.001)
+        job.progress(f"{name}: {file.tell() / 1e6:,.0f}{total} MB, {speed:.0f} MB/s")
+    if expected and file.tell() < first + expected:
+        raise SourceUnavailable(f"the download of {name} ended early")

@@ -1,0 +1,119 @@
+"""What the steps ask of an engine."""
+
+from __future__ import annotations
+
+import abc
+import shutil
+from pathlib import Path
+from typing import ClassVar
+
+from gpunode.node import Json, conda, files, tools
+from gpunode.node.engines.ledger import Ledger, source_id
+from gpunode.node.errors import StepError
+from gpunode.node.explain import run_once
+from gpunode.node.job import Job
+from gpunode.node.services import Service
+
+
+class Engine(abc.ABC):
+    PROGRAM: ClassVar[str]
+    READY_PATH: ClassVar[str]
+
+    def __init__(self, job: Job, params: Json) -> None:
+        self.job = job
+        self.params = params
+        self.models: list[Json] = params.get("models", [])
+        self.folder = job.layout.models(params.get("models_dir")) / str(params["name"])
+        self.ledger = Ledger(self.folder / f"{params['type']}.json")
+
+    @property
+    def installation(self) -> Path:
+        name = f"{self.params['type']}-{files.fingerprint(self.params['install'])}"
+        return self.job.layout.engines / str(self.params["name"]) / name
+
+    def ensure_installed(self) -> Path:
+        def install() -> Path:
+            binary = self._install(self.params["install"])
+            run_once(self.job, [binary, "--version"])
+            return binary
+
+        return tools.ensure(self.job, self.installation, install)
+
+    def _install(self, settings: Json) -> Path:
+        if settings["method"] == "path":
+            found = shutil.which(Path(settings["path"]).expanduser())
+            if not found:
+                raise StepError(f"{settings['path']} is no program on the node; correct install.path")
+            return Path(found).absolute()
+        if settings["method"] == "conda":
+            conda.create(self.job, self.installation, settings["packages"])
+            return self.installation / "bin" / self.PROGRAM
+        return self.install_from_makers(settings)
+
+    def environment(self) -> dict[str, str]:
+        env = dict(self.params["env"])
+        if self.params["device"] == "cpu":
+            env["CUDA_VISIBLE_DEVICES"] = "-1"
+        elif self.params["gpu_ids"]:
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order that nvidia-smi shows
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.params["gpu_ids"])
+        return env
+
+    def download_folder(self, source: str) -> Path:
+        return self.folder / f"{self.params['type']}-files" / source
+
+    def prune(self) -> None:
+        """Drop the versions and the downloaded models that these parameters no longer name."""
+        for other in files.children(self.installation.parent):
+            if other != self.installation:
+                files.remove(other)
+        with self.ledger.locked(self.job):
+            self.withdraw_other_models()
+            entries, wanted = self.ledger.read(), {source_id(model) for model in self.models}
+            kept = {source: entry for source, entry in entries.items() if source in wanted}
+            for source in entries.keys() - wanted:
+                self.drop_model(entries[source], list(kept.values()))
+                files.remove(self.download_folder(source))
+            self.ledger.write(kept)
+
+    @abc.abstractmethod
+    def install_from_makers(self, settings: Json) -> Path:
+        """Install by `release` or `source`, and return the program."""
+
+    @abc.abstractmethod
+    def has(self, model: Json) -> bool:
+        """Whether the model's files are all there. The engine need not run."""
+
+    @abc.abstractmethod
+    def add_models(self) -> None:
+        """Get the missing models, without changing what is being served."""
+
+    @abc.abstractmethod
+    def service(self, name: str) -> Service: ...
+
+    @abc.abstractmethod
+    def embeds(self, model: Json) -> bool: ...
+
+    @abc.abstractmethod
+    def gpu_share(self, model: Json, log: list[str]) -> float:
+        """How much of a model that has just answered is on the GPU, from 0 to 1."""
+
+    # The rest is for engines that keep a store of models, rather than being started on files.
+
+    def publish_models(self) -> list[Json]:
+        """Give the models their names in the running engine. Returns those that changed."""
+        return []
+
+    def unpublished_models(self) -> list[str]:
+        return []
+
+    def withdraw_other_models(self) -> None:
+        """Take back the names that we published and these parameters do not hold."""
+        return
+
+    def drop_model(self, entry: Json, kept: list[Json]) -> None:
+        """Delete what a model has outside its download folder."""
+        return
+
+    def is_listed(self, model: Json, listed: list[str]) -> bool:
+        return model["name"] in listed

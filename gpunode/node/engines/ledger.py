@@ -1,0 +1,45 @@
+"""The list of models that we downloaded. It lies beside them, so it outlives a `destroy`."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from gpunode.node import Json, files, hub, locks
+from gpunode.node.job import Job
+
+FORMAT = 1
+_SOURCE_KEYS = ("ollama", "hf", "file", "revision", "sha256")
+
+
+def source_id(model: Json) -> str:
+    """Names a model's content. A URL is only one way to the file that its checksum names."""
+    return files.fingerprint({key: model[key] for key in _SOURCE_KEYS if key in model})
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def locked(self, job: Job) -> contextlib.AbstractContextManager[None]:
+        lock = self._path.with_suffix(".lock")
+        return locks.holding(lock, lambda: job.progress("waiting for another download"))
+
+    def read(self, section: str = "models") -> Json:
+        return dict(files.read_json(self._path).get(section, {}))
+
+    def write(self, entries: Json, section: str = "models") -> None:
+        files.write_json(self._path, {**files.read_json(self._path), "format": FORMAT, section: entries})
+
+    def entry(self, model: Json) -> Json:
+        return dict(self.read().get(source_id(model), {}))
+
+    def update(self, model: Json, **values: object) -> None:
+        self.write({**self.read(), source_id(model): {**self.entry(model), **values}})
+
+    def commit_of(self, job: Job, model: Json) -> str | None:
+        """A revision is resolved once, so that a resumed or repeated download is the same model."""
+        if "commit" not in self.entry(model):
+            self.update(model, commit=hub.pin(job, model))
+        commit: str | None = self.entry(model)["commit"]
+        return commit

@@ -1,0 +1,164 @@
+"""Ollama."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from pathlib import Path
+
+from gpunode.node import Json, files, hub, loopback, tools
+from gpunode.node.engines import ollama_staging
+from gpunode.node.engines.base import Engine
+from gpunode.node.engines.ledger import source_id
+from gpunode.node.engines.ollama_store import Store, same_name
+from gpunode.node.errors import SourceUnavailable, StepError
+from gpunode.node.releases import Release, for_architecture
+from gpunode.node.services import Service
+
+_PUBLISHED = "published"  # the ledger's section of names that we gave
+_HANDOVER = "gpunode.invalid/staged/model:latest"
+
+
+class Ollama(Engine):
+    PROGRAM = "ollama"
+    READY_PATH = "/api/version"
+
+    @property
+    def _store(self) -> Store:
+        return Store(self.folder / "ollama")
+
+    def install_from_makers(self, settings: Json) -> Path:
+        release = Release(self.job, "ollama/ollama", f"v{settings['version']}", settings)
+        # The archives became zstd with 0.14.
+        old = [int(part) for part in settings["version"].split(".")[:2] if part.isdigit()] < [0, 14]
+        name = f"ollama-linux-{for_architecture('amd64', 'arm64')}.{'tgz' if old else 'tar.zst'}"
+        try:
+            archive = release.fetch(name, "sha256sum.txt")
+        except SourceUnavailable as error:
+            raise StepError(f"{error}; check version, set url, or use install: conda") from None
+        tools.unpack_release(self.job, archive, self.installation)
+        return self.installation / "bin" / "ollama"
+
+    def _manifest(self, model: Json) -> str | None:
+        return self.ledger.entry(model).get("manifest")
+
+    def has(self, model: Json) -> bool:
+        return self._store.is_whole(self._manifest(model))
+
+    def add_models(self) -> None:
+        store = self._store
+        store.blobs.mkdir(parents=True, exist_ok=True)
+        store.manifests.mkdir(exist_ok=True)
+        for path in (store.folder, *store.folder.rglob("*")):
+            self.job.layout.give_to_engine(path)
+        missing = list({source_id(m): m for m in self.models if not self.has(m)}.values())
+        # Files come first: they need no engine, which may still be installing.
+        fetched = [None if "ollama" in model else self._fetch(model) for model in missing]
+        if not missing:
+            return
+        with ollama_staging.staging(self.job, self.ensure_installed(), store) as staging:
+            for model, digests in zip(missing, fetched):
+                for blob in store.damaged(self._manifest(model)):
+                    blob.unlink(missing_ok=True)
+                if digests is None:
+                    self.ledger.update(model, manifest=staging.pull(model["ollama"]))
+                    continue
+                folder = self.download_folder(source_id(model))
+                sources = [f"sha256:{digest}" for digest in digests.values()]
+                try:
+                    manifest = staging.import_files(model["name"], folder, digests)
+                    self.ledger.update(model, manifest=manifest)
+                finally:
+                    known = [entry.get("manifest") for entry in self.ledger.read().values()]
+                    store.delete_unused(map(store.blob, sources), known)
+                files.remove(folder)
+
+    def _fetch(self, model: Json) -> dict[str, str]:
+        folder = self.download_folder(source_id(model))
+        commit = self.ledger.commit_of(self.job, model)
+        digests = hub.fetch_model(self.job, model, commit, folder, safetensors=True)
+        return {name: digest or files.checksum(folder / name) for name, digest in digests.items()}
+
+    def service(self, name: str) -> Service:
+        env = {
+            **ollama_staging.SETTINGS,
+            "OLLAMA_CONTEXT_LENGTH": str(self.params["context"]),
+            "OLLAMA_KEEP_ALIVE": "-1",  # the machine is there for these models
+            **self.environment(),
+            "OLLAMA_HOST": f"127.0.0.1:{self.params['engine_port']}",
+            "OLLAMA_MODELS": str(self._store.folder),
+        }
+        return Service(name, [str(self.ensure_installed()), "serve"], env, self._store.folder)
+
+    def _call(self, path: str, body: Json | None = None, method: str | None = None) -> Json:
+        return loopback.call(self.params["engine_port"], path, body, method=method) or {}
+
+    def _is_users_own(self, name: str) -> bool:
+        ours = any(same_name(name, other) for other in self.ledger.read(_PUBLISHED))
+        return not ours and self._store.manifest(name) is not None
+
+    def _is_published(self, model: Json) -> bool:
+        live, wanted = self._store.manifest(model["name"]), self._manifest(model)
+        if not self._store.is_whole(live):
+            return False
+        if self._is_users_own(model["name"]) and same_name(model["name"], model.get("ollama", "")):
+            return True  # pulled by hand before we came; it stays theirs
+        return bool(live and wanted and json.loads(live) == json.loads(wanted))
+
+    def unpublished_models(self) -> list[str]:
+        return [model["name"] for model in self.models if not self._is_published(model)]
+
+    def publish_models(self) -> list[Json]:
+        changed = [model for model in self.models if not self._is_published(model)]
+        for model in changed:
+            name, manifest = model["name"], self._manifest(model)
+            if manifest is None:
+                raise StepError(f"the model {name} is missing; run pulumi up again, with a refresh")
+            if self._is_users_own(name):
+                raise StepError(
+                    f"Ollama already has a model {name} that gpunode did not pull; "
+                    "give yours another name, or remove that one"
+                )
+            self.ledger.write({**self.ledger.read(_PUBLISHED), name: source_id(model)}, _PUBLISHED)
+            # By way of a copy, since newer servers list only what passed through their API.
+            handover = self._store.manifest_path(_HANDOVER)
+            files.write(handover, manifest)
+            try:
+                self._call("/api/copy", {"source": _HANDOVER, "destination": name})
+            finally:
+                files.remove(handover.parents[2])
+        return changed
+
+    def withdraw_other_models(self) -> None:
+        published = self.ledger.read(_PUBLISHED)
+        for name in list(published):
+            if any(same_name(name, model["name"]) for model in self.models):
+                continue
+            self.job.note(f"removing {name}")
+            if self._store.manifest(name) is not None:
+                with contextlib.suppress(StepError):  # a broken model cannot even be unloaded
+                    self._call("/api/generate", {"model": name, "keep_alive": 0})
+                self._call("/api/delete", {"model": name}, "DELETE")
+            del published[name]
+            self.ledger.write(published, _PUBLISHED)
+
+    def drop_model(self, entry: Json, kept: list[Json]) -> None:
+        blobs = self._store.layers(entry.get("manifest"))
+        self._store.delete_unused(blobs, [other.get("manifest") for other in kept])
+
+    def is_listed(self, model: Json, listed: list[str]) -> bool:
+        return any(same_name(model["name"], name) for name in listed)
+
+    def embeds(self, model: Json) -> bool:
+        if "embedding" in model:
+            return bool(model["embedding"])
+        return "embedding" in self._call("/api/show", {"model": model["name"]}).get("capabilities", [])
+
+    def gpu_share(self, model: Json, log: list[str]) -> float:
+        loaded = self._call("/api/ps").get("models") or []
+        # Two names for the same weights share one entry, under the name that was loaded first.
+        named = [entry for entry in loaded if same_name(entry["name"], model["name"])] or loaded
+        return float(min((e.get("size_vram", 0) / max(e["size"], 1) for e in named), default=0))
+
+
+ENGINE = Ollama

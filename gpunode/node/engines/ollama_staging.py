@@ -1,0 +1,126 @@
+"""Pulls and imports Ollama models through a private, temporary server.
+
+That server shares the blobs of the real store but has manifests of its own. So nothing that it
+does is visible to clients until `serve` publishes the manifest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpunode.node import Json, files, loopback, processes
+from gpunode.node.engines.ollama_store import Store
+from gpunode.node.errors import StepError
+from gpunode.node.explain import first_fatal
+from gpunode.node.job import TAIL_LINES, Job, kill_group, switch_to
+
+# Without NOPRUNE a starting server deletes unfinished downloads and models not yet published.
+SETTINGS = {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1"}
+
+_IMPORTED = "imported"
+_ADVICE = {
+    "file does not exist": "check the name and tag; a Hugging Face repository is written {hf: ...}",
+    "newer version": "raise the engine's version",
+    "unsupported architecture": "Ollama cannot convert this model; name a GGUF repository",
+    "no space left": "free some space or set models_dir",
+}
+
+
+class Staging:
+    def __init__(self, job: Job, store: Store, port: int) -> None:
+        self._job = job
+        self._store = store
+        self._port = port
+
+    def pull(self, name: str) -> str:
+        self._job.note(f"pulling {name}")
+        self._stream("/api/pull", {"model": name, "insecure": name.startswith("http://")}, name)
+        return self._take_manifest(name)
+
+    def import_files(self, name: str, folder: Path, digests: dict[str, str]) -> str:
+        """Make a model of GGUF or safetensors files, given with their SHA-256."""
+        self._job.note(f"importing {name}")
+        for file, digest in digests.items():
+            # A link spares the copy that an upload would make.
+            blob = self._store.blob(f"sha256:{digest}")
+            if not blob.exists():
+                self._job.layout.give_to_engine(folder / file)
+                os.link(folder / file, blob)
+        blobs = {file: f"sha256:{digest}" for file, digest in digests.items()}
+        self._stream("/api/create", {"model": _IMPORTED, "files": blobs}, name)
+        return self._take_manifest(_IMPORTED)
+
+    def _take_manifest(self, name: str) -> str:
+        manifest = self._store.manifest(name)
+        if manifest is None:
+            raise StepError("this Ollama stores models in a way gpunode cannot read; lower version")
+        for folder in files.children(self._store.manifests):
+            files.remove(folder)
+        return manifest
+
+    def _stream(self, path: str, body: Json, name: str) -> None:
+        # Errors also arrive under HTTP 200, and a stream that merely ends has failed.
+        problem = "the answer broke off"
+        with loopback.request(self._port, path, body) as response:
+            for line in response:
+                event = json.loads(line)
+                if "error" in event:
+                    problem = event["error"]
+                    break
+                if event.get("status") == "success":
+                    return
+                done, total = event.get("completed", 0) / 1e6, event.get("total", 0) / 1e6
+                amount = f" {done:,.0f} of {total:,.0f} MB" if total else ""
+                self._job.progress(f"{name}: {event.get('status')}{amount}")
+        advice = next((fix for text, fix in _ADVICE.items() if text in problem), "check the model")
+        raise StepError(f"Ollama could not get {name}: {problem}; {advice}")
+
+
+@contextlib.contextmanager
+def staging(job: Job, binary: Path, live: Store) -> Iterator[Staging]:
+    layout, port = job.layout, loopback.free_port()
+    store = Store(live.folder.with_name("ollama-staging"))
+    processes.kill_marked(layout, job.name)
+    files.remove(store.folder)
+    store.folder.mkdir()
+    store.blobs.symlink_to(live.blobs)
+    layout.give_to_engine(store.folder)
+    env = {
+        **os.environ,
+        **SETTINGS,
+        "HOME": str(layout.engine_home),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_MODELS": str(store.folder),
+        "CUDA_VISIBLE_DEVICES": "-1",
+        processes.MARK: processes.mark(layout, job.name),
+    }
+    log = layout.steps / job.name / "ollama.log"
+    with log.open("wb") as output:
+        server = subprocess.Popen(
+            [binary, "serve"],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=env,
+            start_new_session=True,
+            **switch_to(layout.engine_account()),
+        )
+
+    def answers() -> bool:
+        return loopback.status_of(port, "/api/version") == 200
+
+    try:
+        processes.wait_until(lambda: server.poll() is not None or answers(), 120)
+        if not answers():
+            lines = log.read_text(errors="replace").splitlines()
+            reason = first_fatal(lines) or "see its log"
+            raise StepError(f"Ollama did not start: {reason}", lines[-TAIL_LINES:])
+        yield Staging(job, store, port)
+    finally:
+        kill_group(server)
+        files.remove(store.folder)

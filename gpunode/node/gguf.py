@@ -1,0 +1,43 @@
+"""Reads the metadata at the head of a GGUF file."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import IO, Any
+
+from gpunode.node import Json
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LONGEST_STRING = 1 << 24
+
+
+def _number(file: IO[bytes], code: str) -> Any:
+    return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]
+
+
+def _value(file: IO[bytes], kind: int) -> Any:
+    if kind == _STRING:
+        return file.read(min(_number(file, "Q"), _LONGEST_STRING)).decode(errors="replace")
+    if kind == _ARRAY:
+        item, count = _number(file, "I"), _number(file, "Q")
+        return [_value(file, item) for _ in range(count)]
+    return _number(file, _NUMBERS[kind])
+
+
+def metadata(path: Path) -> Json:
+    """The file's keys and values; none if it is not GGUF, which the engine then reports."""
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            return {}
+        try:
+            _version, _tensors, count = (_number(file, code) for code in "IQQ")
+            return {_value(file, _STRING): _value(file, _number(file, "I")) for _ in range(count)}
+        except (struct.error, KeyError):
+            return {}
+
+
+def is_embedding_model(path: Path) -> bool:
+    values = metadata(path)
+    return f"{values.get('general.architecture')}.pooling_type" in values

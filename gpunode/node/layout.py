@@ -1,0 +1,94 @@
+"""Where things live on a node. These paths are stored data: later releases must find them."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpunode.node import Json
+
+ENGINE_USER = "gpunode"
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: str  # systemd, container or user
+    root: Path  # all that `destroy` removes
+    default_models: Path
+
+    @classmethod
+    def choose(cls, privileged: bool) -> Layout:
+        if privileged:
+            kind = "systemd" if Path("/run/systemd/system").is_dir() else "container"
+            return cls(kind, Path("/opt/gpunode"), Path("/var/lib/gpunode/models"))
+        # The machines of a cluster often share their home folders.
+        folder = Path.home() / ".gpunode"
+        return cls("user", folder / f"on-{socket.gethostname()}", folder / "models")
+
+    @classmethod
+    def from_json(cls, data: Json) -> Layout:
+        return cls(data["kind"], Path(data["root"]), Path(data["models"]))
+
+    def to_json(self) -> Json:
+        return {"kind": self.kind, "root": str(self.root), "models": str(self.default_models)}
+
+    @property
+    def privileged(self) -> bool:
+        return self.kind != "user"
+
+    @property
+    def state(self) -> Path:
+        return self.root / "state"
+
+    @property
+    def owner_file(self) -> Path:
+        return self.state / "owner.json"
+
+    @property
+    def steps(self) -> Path:
+        return self.state / "steps"
+
+    @property
+    def inbox(self) -> Path:
+        return self.state / "inbox"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
+    def tools(self) -> Path:
+        return self.root / "tools"
+
+    @property
+    def engines(self) -> Path:
+        return self.root / "engines"
+
+    @property
+    def services(self) -> Path:
+        return self.root / "services"
+
+    @property
+    def engine_home(self) -> Path:
+        return self.root / "home"
+
+    def models(self, configured: str | None) -> Path:
+        return Path(configured).expanduser() if configured else self.default_models
+
+    def engine_account(self) -> pwd.struct_passwd | None:
+        """The account that services run as, where it is not the current one."""
+        return pwd.getpwnam(ENGINE_USER) if self.privileged else None
+
+    def give_to_engine(self, path: Path) -> None:
+        if account := self.engine_account():
+            os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)
+
+
+def login_account() -> pwd.struct_passwd:
+    """The account that logged in, also when seen from behind sudo."""
+    if os.geteuid() == 0 and "SUDO_UID" in os.environ:
+        return pwd.getpwuid(int(os.environ["SUDO_UID"]))
+    return pwd.getpwuid(os.geteuid())

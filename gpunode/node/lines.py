@@ -1,0 +1,70 @@
+"""Turns a byte stream into lines and progress updates, with secrets hidden."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+HIDDEN = "[secret]"
+LONGEST_LINE = 16_384
+_SHORTEST_SECRET = 3  # hiding less would garble the log and give the value away
+_ENDING = re.compile(r"\r*\n|\r+(?=[^\r\n])")
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+class Masker:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        # Output is handled line by line, so each line of a secret is hidden on its own.
+        parts = {part.strip() for secret in secrets for part in re.split(r"[\r\n]", secret)}
+        hidden = sorted((p for p in parts if len(p) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self.longest = len(hidden[0]) if hidden else 0
+        self._pattern = re.compile("|".join(map(re.escape, hidden))) if hidden else None
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub(HIDDEN, text) if self._pattern else text
+
+    def safe_cut(self, text: str, position: int) -> int:
+        """The first position at or after `position` that is not inside a secret."""
+        for match in self._pattern.finditer(text) if self._pattern else ():
+            if match.start() < position < match.end():
+                return match.end()
+        return position
+
+
+class Line(NamedTuple):
+    text: str
+    progress: bool  # it ended in a lone carriage return, so the next one overwrites it
+
+
+class LineSplitter:
+    def __init__(self, mask: Masker | None = None) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._mask = mask or Masker()
+        self._pending = ""
+
+    def feed(self, data: bytes) -> list[Line]:
+        text = self._pending + self._decoder.decode(data)
+        lines, start = [], 0
+        for ending in _ENDING.finditer(text):
+            progress = not ending.group().endswith("\n")
+            if ending.start() > start or not progress:
+                lines.append(self._line(text[start : ending.start()], progress))
+            start = ending.end()
+        text = text[start:]
+        while len(text) > LONGEST_LINE + self._mask.longest:
+            cut = self._mask.safe_cut(text, LONGEST_LINE)
+            lines.append(self._line(text[:cut], False))
+            text = text[cut:]
+        self._pending = text
+        return lines
+
+    def finish(self) -> list[Line]:
+        text = (self._pending + self._decoder.decode(b"", final=True)).rstrip("\r")
+        self._pending = ""
+        return [self._line(text, False)] if text else []
+
+    def _line(self, text: str, progress: bool) -> Line:
+        # Twice: a terminal code may be part of a secret, or stand in the middle of one.
+        return Line(self._mask(_TERMINAL_CODE.sub("", self._mask(text))), progress)

@@ -1,0 +1,59 @@
+"""The system's package manager: apt or dnf."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import shutil
+import time
+from collections.abc import Sequence
+
+from gpunode.node.errors import StepError
+from gpunode.node.job import Job
+
+_APT_LOCKS = ("/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock", "/var/lib/apt/lists/lock")
+_DNF_NAMES = {"libgomp1": "libgomp", "g++": "gcc-c++"}
+
+
+def manager() -> str | None:
+    return next((name for name in ("apt-get", "dnf") if shutil.which(name)), None)
+
+
+def can_install(job: Job) -> bool:
+    return job.layout.privileged and manager() is not None
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
+def wait_for_apt(job: Job) -> None:
+    """A new machine often spends its first minutes in unattended upgrades."""
+    while held := [path for path in _APT_LOCKS if _is_locked(path)]:
+        job.progress(f"waiting for apt to release {held[0]}")
+        time.sleep(0.5)
+
+
+def install(job: Job, names: Sequence[str]) -> None:
+    """Install packages, given by their Debian names."""
+    if not can_install(job):
+        raise StepError(f"this host lacks {', '.join(names)}; ask its administrator to install that")
+    job.note(f"installing {', '.join(names)}")
+    failure = f"could not install {', '.join(names)}"
+    with job.exclusively("packages"):
+        if manager() == "dnf":
+            job.run(["dnf", "install", "-y", *(_DNF_NAMES.get(n, n) for n in names)], failure)
+            return
+        apt = ["apt-get", "-q", "-y", "-o", "DPkg::Lock::Timeout=600"]
+        env = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_MODE": "l"}
+        # That timeout does not cover the lists' lock. Old lists may do if a source is broken.
+        for _ in range(3):
+            wait_for_apt(job)
+            if job.attempt([*apt, "update"], env=env).status == 0:
+                break
+        job.run([*apt, "install", "--no-install-recommends", *names], failure, env=env)

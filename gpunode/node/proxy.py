@@ -1,0 +1,71 @@
+"""Caddy's configuration: demand a key, then pass on the listed routes and no others."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from gpunode.node import Json, files, loopback
+
+REVISION_HEADER = "X-Gpunode-Proxy"
+
+
+def _refusal(status: int, message: str, kind: str, headers: Json) -> Json:
+    # OpenAI's shape, so that clients show the message. Caddy would expand unescaped braces.
+    body = json.dumps({"error": {"message": message, "type": kind}})
+    return {
+        "handler": "static_response",
+        "status_code": status,
+        "headers": {"Content-Type": ["application/json"], **headers},
+        "body": re.sub(r"[{}]", r"\\\g<0>", body),
+    }
+
+
+def _matcher(route: str) -> Json:
+    """`route` is `[METHOD] /path`, where a final `*` stands for any ending."""
+    method, _, path = route.rpartition(" ")
+    exact = re.escape(path.rstrip("*")) + (".*" if path.endswith("*") else r"(\?.*)?")
+    # `path` sees the cleaned path and the pattern the raw one. The engine may go by either.
+    matcher: Json = {"path": [path], "vars_regexp": {"{http.request.uri}": {"pattern": f"^{exact}$"}}}
+    return {**matcher, "method": [method]} if method else matcher
+
+
+def configuration(port: int, engine_port: int, routes: list[str], keys: list[str]) -> tuple[str, str]:
+    """The file's text, and the revision that a proxy running it names when it refuses."""
+    revision = files.fingerprint([port, engine_port, routes, sorted(keys)])
+    engine = f"127.0.0.1:{engine_port}"
+    challenge = {"WWW-Authenticate": ["Bearer"], REVISION_HEADER: [revision]}
+    accepted = [f"{scheme} {key}" for key in sorted(keys) for scheme in ("Bearer", "bearer")]
+    # Caddy flushes streams as they come. Setting flush_interval would also keep the engine
+    # generating for a client that has left.
+    forward = {
+        "handler": "reverse_proxy",
+        "upstreams": [{"dial": engine}],
+        "headers": {"request": {"set": {"Host": [engine]}, "delete": ["Authorization", "Origin"]}},
+    }
+    server = {
+        "listen": [f"127.0.0.1:{port}"],
+        "automatic_https": {"disable": True},
+        "protocols": ["h1"],
+        "routes": [
+            {
+                "match": [{"not": [{"header": {"Authorization": accepted}}]}],
+                "handle": [_refusal(401, "a valid API key is needed", "invalid_api_key", challenge)],
+            },
+            {"match": [_matcher(route) for route in routes], "handle": [forward]},
+            {"handle": [_refusal(403, "this route is not in access.routes", "forbidden", {})]},
+        ],
+    }
+    document = {
+        "admin": {"disabled": True, "config": {"persist": False}},
+        "apps": {"http": {"servers": {"proxy": server}}},
+    }
+    return json.dumps(document, indent=1), revision
+
+
+def running_revision(port: int) -> str | None:
+    try:
+        with loopback.request(port, "/", timeout=5) as response:
+            return response.getheader(REVISION_HEADER)
+    except loopback.NoAnswer:
+        return None

@@ -1,0 +1,77 @@
+"""Files from the makers' GitHub releases, verified against the checksums published with them."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+import urllib.parse
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from gpunode.node import Json, download, files
+from gpunode.node.errors import SourceUnavailable, StepError
+from gpunode.node.job import Job
+
+_ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")
+
+
+def for_architecture(x86_64: str, arm64: str) -> str:
+    """Each maker spells the two architectures in its own way."""
+    return arm64 if platform.machine() in ("aarch64", "arm64") else x86_64
+
+
+def published_digest(listing: str, name: str) -> str | None:
+    """Find `name` in the output of sha256sum or sha512sum, or take a checksum that stands alone."""
+    pattern = r"^([0-9a-fA-F]{64}|[0-9a-fA-F]{128})(?:[ \t]+\*?(\S+))?[ \t\r]*$"
+    for digest, listed in re.findall(pattern, listing, re.MULTILINE):
+        if not listed or PurePosixPath(listed).name == name:
+            return str(digest)
+    return None
+
+
+@dataclass
+class Release:
+    job: Job
+    repository: str
+    tag: str
+    settings: Json  # the user's `url` (the release's folder, or the archive itself) and `sha256`
+
+    def __post_init__(self) -> None:
+        if sys.platform != "linux":
+            raise SourceUnavailable("releases are installed on Linux only; use install: conda")
+
+    @property
+    def given_archive(self) -> str | None:
+        """The archive's name, if `url` is an archive rather than a folder."""
+        name = PurePosixPath(urllib.parse.urlsplit(self.settings.get("url") or "").path).name
+        return name if name.endswith(_ARCHIVE_ENDINGS) else None
+
+    def address(self, name: str) -> str:
+        url = self.settings.get("url")
+        if not url:
+            tag = urllib.parse.quote(self.tag, safe="")
+            url = f"{self.job.context['github']}/{self.repository}/releases/download/{tag}"
+        elif name == self.given_archive:
+            return str(url)
+        elif self.given_archive:
+            url = url.rpartition("/")[0]
+        return f"{url.rstrip('/')}/{name}"
+
+    def fetch(self, name: str, checksums: str) -> Path:
+        """Download the asset `name`, which the asset `checksums` must list."""
+        name = self.given_archive or name
+        digest = self.settings.get("sha256")
+        if not digest:
+            digest = published_digest(download.read(self.address(checksums))[0], name)
+        return self.fetch_verified(name, digest)
+
+    def fetch_verified(self, name: str, digest: str | None) -> Path:
+        if not digest:
+            raise StepError(
+                f"{self.repository} {self.tag} publishes no checksum for {name}; "
+                "check the version, or give its sha256"
+            )
+        target = self.job.layout.cache / f"{files.fingerprint([self.job.name, digest])}-{name}"
+        download.fetch(self.job, self.address(name), target, digest)
+        return target

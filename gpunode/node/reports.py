@@ -1,0 +1,57 @@
+"""Answers for `gpunode status` and `gpunode logs`. Nothing here changes the node."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from pathlib import Path
+
+from gpunode.node import Json, services, steps
+from gpunode.node.journal import JournalReader
+from gpunode.node.layout import Layout
+from gpunode.node.records import StepFiles
+from gpunode.node.runs import CUT_OFF, Emit
+
+
+def step_states(layout: Layout) -> Json:
+    return {stored.name: _state(stored) for stored in StepFiles.all(layout) if stored.record()}
+
+
+def _state(stored: StepFiles) -> Json:
+    running, run, record = stored.is_running(), stored.last_run(), stored.record()
+    state: Json = {"running": running, "failure": None, "started": run.get("started"), "drift": []}
+    if not running:
+        state["failure"] = run.get("outcome", {"error": CUT_OFF}).get("error")
+        # The user's own checks may need secrets, and say nothing of readiness.
+        if record["kind"] == "serve" and "fingerprint" in record:
+            job = stored.job({**record, "secrets": {}})
+            state["drift"] = steps.code_of("serve").check(job)
+    return state
+
+
+def _matches(source: str, wanted: list[str]) -> bool:
+    return not wanted or any(name in (source, *source.split(".", 1), *source.split(".", 2)) for name in wanted)
+
+
+def stream_logs(layout: Layout, wanted: list[str], count: int, follow: bool, emit: Emit) -> None:
+    """Send the last `count` lines of each step and service, then new ones if `follow` is set."""
+    manager = services.manager(layout)
+    readers: dict[Path, JournalReader] = {}
+    marks: dict[str, str | None] = {}
+    limit: int | None = count
+    while True:
+        for stored in StepFiles.all(layout):
+            if _matches(stored.name, wanted):
+                records: deque[Json] = deque(maxlen=limit)
+                for run in stored.runs():
+                    fresh = readers.setdefault(run, JournalReader(run)).new_records()
+                    records.extend(r for r in fresh if r["stream"] != "progress" or not limit)
+                emit({"source": stored.name, "records": list(records)})
+        for name in manager.names():
+            if _matches(f"service.{name}", wanted):
+                lines, marks[name] = manager.log(name, marks.get(name), limit or 10_000)
+                emit({"source": f"service.{name}", "records": [{"text": t} for t in lines]})
+        if not follow:
+            return
+        limit = None
+        time.sleep(0.5)

@@ -1,0 +1,81 @@
+"""The detached process that carries out one run of one step. It inherits the step's lock."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from gpunode.node import Json, steps
+from gpunode.node.errors import NeedsFiles, StepError, Stopped
+from gpunode.node.job import Job
+from gpunode.node.journal import JournalWriter
+from gpunode.node.layout import Layout
+from gpunode.node.records import StepFiles, request_fingerprint, update_run
+
+
+def _apply(stored: StepFiles, step: Json, job: Job) -> Json:
+    code, fingerprint = steps.code_of(step["kind"]), request_fingerprint(step)
+    if job.record.get("fingerprint") == fingerprint and not code.check(job):
+        result, job.memory = job.record["result"], job.remembered
+    else:
+        if not job.record:
+            stored.save(step)  # so that a sweep finds what a failed first run leaves
+        result = code.apply(job)
+    stored.save(step, fingerprint=fingerprint, result=result, memory=job.memory)
+    return dict(result)
+
+
+def _outcome(stored: StepFiles, step: Json, action: str, job: Job) -> Json:
+    try:
+        if action == "apply":
+            return {"result": _apply(stored, step, job)}
+        steps.remove(stored, step, job)
+        return {"result": {}}
+    except NeedsFiles as need:
+        return {"needs": need.names}
+    except StepError as error:
+        message, log = str(error), error.log
+    except OSError as error:
+        message, log = str(error), []
+        if error.errno == errno.ENOSPC:
+            message = f"the disk is full ({error}); free some space or set models_dir"
+    except Exception as error:
+        message, log = f"a fault in gpunode: {error!r}", traceback.format_exc().splitlines()
+    return {"error": job.mask(message), "log": [job.mask(line) for line in log]}
+
+
+def _stop_on_signals(seconds: float) -> None:
+    def stop(number: int, frame: object) -> None:
+        # The clean-up that follows, such as a rollback, must not be cut short in turn.
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
+        signal.alarm(0)
+        if number == signal.SIGALRM:
+            raise Stopped(f"it did not finish in {seconds:g} s; raise timeouts.step if it needs more")
+        raise Stopped("it was stopped on the node")
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.signal(signal.SIGTERM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def main(archive: bytes) -> None:
+    request = json.loads(sys.stdin.buffer.read())
+    step, folder = request["step"], Path(request["folder"])
+    stored = StepFiles(Layout.from_json(request["layout"]), step["name"])
+    journal = JournalWriter(folder)
+    job = stored.job(step, journal.write)
+    _stop_on_signals(step["context"]["timeout"])
+    update_run(folder, pid=os.getpid())
+    outcome = _outcome(stored, step, request["action"], job)
+    signal.alarm(0)
+    try:
+        if "error" in outcome:
+            journal.write("err", f"failed: {outcome['error']}")
+    finally:
+        update_run(folder, outcome=outcome)
+        os._exit(0)  # without waiting for download threads

@@ -1,0 +1,88 @@
+"""Starts a step's run or joins the one under way, and follows it to its end."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gpunode.node import Json, files, loader, locks, steps
+from gpunode.node.journal import JournalReader
+from gpunode.node.records import StepFiles, request_fingerprint
+
+Emit = Callable[[Json], None]
+
+CUT_OFF = "the run was cut off, as by a reboot or a full disk"
+_BATCH = 500
+
+
+def check(stored: StepFiles, step: Json) -> list[str]:
+    """How the node differs from what the step left there."""
+    if stored.is_running():
+        return ["a run is still under way"]
+    job = stored.job(step)
+    if not job.record:
+        return ["it has not run on this machine"]
+    if job.record["fingerprint"] != request_fingerprint(step):
+        return ["the node holds other settings"]
+    return [job.mask(drift) for drift in steps.code_of(step["kind"]).check(job)]
+
+
+def start_or_join(
+    stored: StepFiles, step: Json, action: str, run_id: str, archive: bytes, emit: Emit
+) -> Path:
+    """The folder of the run that does this work. Asking again with the same id starts nothing."""
+    fingerprint = request_fingerprint(step)
+    for turn in itertools.count():
+        if known := stored.find_run(run_id):
+            return known
+        if lock := locks.try_lock(stored.lock):
+            with lock:
+                folder = stored.new_run(run_id, action, fingerprint)
+                request = {"layout": stored.layout.to_json(), "folder": str(folder)}
+                _spawn({**request, "step": step, "action": action}, archive, lock.fileno())
+            return folder
+        run = stored.last_run()
+        if run and "outcome" not in run and stored.is_running():
+            if (run["action"], run["fingerprint"]) == (action, fingerprint):
+                run_id = run["id"]
+                continue
+            if steps.code_of(step["kind"]).INTERRUPTIBLE:
+                stored.stop()
+            if turn % 20 == 0:
+                emit({"waiting": "waiting for an earlier run with other settings to end"})
+        time.sleep(0.1)
+    raise AssertionError("unreachable")
+
+
+def _spawn(request: Json, archive: bytes, lock: int) -> None:
+    process = subprocess.Popen(
+        [sys.executable, "-I", "-c", loader.START],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=[lock],
+        cwd="/",
+        start_new_session=True,
+    )
+    assert process.stdin
+    with process.stdin as pipe:
+        pipe.write(loader.payload(archive, "gpunode.node.runner") + json.dumps(request).encode())
+
+
+def follow(stored: StepFiles, folder: Path, start: int, emit: Emit) -> Json:
+    """Send the run's records from number `start` on, and return its outcome."""
+    reader = JournalReader(folder, start)
+    while True:
+        running = stored.is_running() and stored.runs()[-1:] == [folder]
+        records = reader.new_records()
+        while batch := list(itertools.islice(records, _BATCH)):
+            emit({"records": batch})
+        if not running:
+            outcome = files.read_json(folder / "run.json").get("outcome")
+            return dict(outcome or {"error": f"{CUT_OFF}; run pulumi up again", "log": []})
+        time.sleep(0.05)

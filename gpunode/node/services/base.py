@@ -1,0 +1,118 @@
+"""What both service managers share.
+
+A service's command and environment go into a shell script of their own. So users' text is quoted
+in one way, here, and never meets the syntax of a unit or of supervisor.
+"""
+
+from __future__ import annotations
+
+import abc
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpunode.node import files, processes
+from gpunode.node.job import Job
+from gpunode.node.layout import Layout
+
+
+@dataclass
+class Service:
+    name: str
+    command: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    folder: Path | None = None  # its working folder, and the one it may write besides its home
+    settings: dict[Path, str] = field(default_factory=dict)  # files that it reads when it starts
+
+
+def launch_script(layout: Layout, service: Service) -> str:
+    home = str(layout.engine_home)
+    mark = shlex.quote(f"{processes.MARK}={processes.mark(layout, service.name)}")
+    env = {"HOME": home, "TMPDIR": home, **service.env}
+    lines = [
+        "# Written by gpunode. `pulumi up` undoes changes.",
+        "# Children of a killed predecessor would hold on to the port and the GPU.",
+        f"for pid in $(grep -lszxF -e {mark} /proc/[0-9]*/environ | cut -d/ -f3); do",
+        '    kill -9 "$pid"',
+        "done",
+        f"cd {shlex.quote(str(service.folder or home))} || exit",
+        f"export {mark}",
+        *(f"export {name}={shlex.quote(value)}" for name, value in sorted(env.items())),
+        f"exec {shlex.join(service.command)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+class Manager(abc.ABC):
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def folder(self, name: str) -> Path:
+        return self.layout.services / name
+
+    def script(self, name: str) -> Path:
+        return self.folder(name) / "start.sh"
+
+    def names(self) -> list[str]:
+        return [path.name for path in files.children(self.layout.services) if path.is_dir()]
+
+    def write_private(self, path: Path, text: str) -> bool:
+        """Write a file that the service can read but not change, and others cannot read."""
+        account = self.layout.engine_account()
+        if account:
+            return files.write(path, text, 0o640, (0, account.pw_gid))
+        return files.write(path, text, 0o600)
+
+    def converge(self, job: Job, service: Service) -> bool:
+        """Make the service run as described, and say whether it had to be started for that."""
+        texts = {self.script(service.name): launch_script(self.layout, service), **service.settings}
+        # The mark outlives a run that is cut off between the writing and the restart.
+        started = self.folder(service.name) / "started"
+        wanted = files.fingerprint([*texts.values(), files.stamp(Path(service.command[0]))])
+        changed = [self.write_private(path, text) for path, text in texts.items()]
+        changed.append(self.register(job, service))
+        if not any(changed) and self.pid(service.name) and not files.write(started, wanted):
+            return False
+        job.note(f"starting {service.name}")
+        started.unlink(missing_ok=True)
+        self.restart(job, service.name)
+        files.write(started, wanted)
+        return True
+
+    def remove(self, job: Job, name: str) -> None:
+        self.unregister(job, name)
+        processes.kill_marked(self.layout, name)
+        files.remove(self.folder(name))
+
+    @abc.abstractmethod
+    def prepare(self, job: Job) -> None:
+        """Install what the manager itself needs."""
+
+    @abc.abstractmethod
+    def definition(self, name: str) -> Path:
+        """The manager's own file about the service."""
+
+    @abc.abstractmethod
+    def register(self, job: Job, service: Service) -> bool:
+        """Make the service known and started at boot. Says whether its definition changed."""
+
+    @abc.abstractmethod
+    def unregister(self, job: Job, name: str) -> None: ...
+
+    @abc.abstractmethod
+    def restart(self, job: Job, name: str) -> None: ...
+
+    @abc.abstractmethod
+    def pid(self, name: str) -> int | None: ...
+
+    @abc.abstractmethod
+    def problems(self, name: str) -> list[str]:
+        """Why the service does not run now, or would not after a reboot."""
+
+    @abc.abstractmethod
+    def log(self, name: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
+        """The last `limit` lines since the position `after`, and the position that they end at."""
+
+    @abc.abstractmethod
+    def uninstall(self, job: Job) -> None:
+        """Take away the manager's own traces, once no service is left."""

@@ -1,0 +1,168 @@
+"""Services under a supervisord of our own, for containers and plain users."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import os
+import shlex
+import socket
+import sys
+import xmlrpc.client
+from pathlib import Path
+from typing import Any
+
+from gpunode.node import files, processes, tools
+from gpunode.node.errors import StepError
+from gpunode.node.job import Job
+from gpunode.node.layout import ENGINE_USER
+from gpunode.node.services import boot
+from gpunode.node.services.base import Manager, Service
+
+_SOCKET = "supervisor.sock"
+_LOG_BYTES = 1 << 20
+# A socket's path may have about 100 bytes, and Linux can reach any folder by a short one.
+_SHORT_PATHS = sys.platform == "linux"
+
+# All paths are relative to the services folder, whose own name may hold any character.
+_CONFIGURATION = f"""\
+; Written by gpunode. `pulumi up` undoes changes.
+[supervisord]
+logfile=supervisord.log
+logfile_maxbytes=1MB
+logfile_backups=1
+pidfile=supervisord.pid
+childlogdir=.
+nocleanup=true
+
+[unix_http_server]
+file={"/proc/self/cwd/" if _SHORT_PATHS else ""}{_SOCKET}
+chmod=0700
+
+[rpcinterface:supervisor]
+supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface
+"""
+
+
+class _Transport(xmlrpc.client.Transport):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def make_connection(self, host: Any) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(60)
+        self._connection = (host, connection)
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        try:
+            place = f"/proc/self/fd/{descriptor}" if _SHORT_PATHS else self._folder
+            connection.sock.connect(f"{place}/{_SOCKET}")
+        finally:
+            os.close(descriptor)
+        return connection
+
+
+class Supervisor(Manager):
+    @property
+    def _start_script(self) -> Path:
+        return self.layout.services / "start.sh"
+
+    def _call(self, method: str, *args: object) -> Any:
+        """None if supervisord is down, or has nothing to do: no such program, not running."""
+        transport = _Transport(self.layout.services)
+        with xmlrpc.client.ServerProxy("http://localhost", transport) as server:
+            try:
+                return getattr(server.supervisor, method)(*args)
+            except (OSError, http.client.HTTPException, xmlrpc.client.Error):
+                return None
+
+    def prepare(self, job: Job) -> None:
+        tools.python_package(job, tools.SUPERVISOR)
+
+    def definition(self, name: str) -> Path:
+        return self.folder(name) / "program.conf"
+
+    def _configure(self) -> None:
+        # One file, since `[include]` would put the folder's name through a glob and a format.
+        programs = [self.definition(name) for name in self.names()]
+        parts = [_CONFIGURATION, *(path.read_text() for path in programs if path.exists())]
+        files.write(self.layout.services / "supervisord.conf", "\n".join(parts))
+
+    def _start(self, job: Job) -> None:
+        package = tools.python_package(job, tools.SUPERVISOR)
+        start = "import sys; sys.path[0:0] = [sys.argv.pop(1)]; from supervisor.supervisord import *"
+        command = [sys.executable, "-I", "-c", f"{start}; main()", str(package)]
+        script = f"cd {shlex.quote(str(self.layout.services))} || exit\n"
+        files.write(
+            self._start_script, f"{script}exec {shlex.join(command)} -c supervisord.conf\n"
+        )
+        boot.add(job, self._start_script)
+        if self._call("getPID") is None:
+            mark = {processes.MARK: processes.mark(self.layout, "supervisord")}
+            job.run(["/bin/sh", self._start_script], "supervisord did not start", env=mark)
+            if not processes.wait_until(lambda: self._call("getPID"), 30):
+                raise StepError(f"supervisord did not start; see {self.layout.services}")
+
+    def register(self, job: Job, service: Service) -> bool:
+        name = service.name
+        lines = [
+            f"[program:{name}]",
+            f"command=/bin/sh {name}/start.sh",
+            *([f"user={ENGINE_USER}"] if self.layout.privileged else []),
+            "autorestart=true",
+            "startsecs=1",
+            "startretries=1000000",  # or one bad spell would keep it down for good
+            "stopasgroup=true",
+            "killasgroup=true",
+            "redirect_stderr=true",
+            f"stdout_logfile={name}/log",
+            "stdout_logfile_maxbytes=10MB",
+            "stdout_logfile_backups=2",
+        ]
+        with job.exclusively("supervisor"):
+            changed = files.write(self.definition(name), "\n".join(lines) + "\n")
+            self._configure()
+            self._start(job)
+        return changed
+
+    def _drop(self, name: str) -> None:
+        self._call("stopProcessGroup", name)
+        self._call("removeProcessGroup", name)
+
+    def unregister(self, job: Job, name: str) -> None:
+        with job.exclusively("supervisor"):
+            self.definition(name).unlink(missing_ok=True)
+            self._configure()
+        self._drop(name)
+
+    def restart(self, job: Job, name: str) -> None:
+        self._drop(name)
+        self._call("reloadConfig")
+        if not self._call("addProcessGroup", name):
+            raise StepError(f"supervisord refused {name}; see {self.layout.services}")
+        self._call("startProcess", name, False)
+
+    def pid(self, name: str) -> int | None:
+        return (self._call("getProcessInfo", name) or {}).get("pid") or None
+
+    def problems(self, name: str) -> list[str]:
+        if not self.pid(name):
+            return [f"the service {name} is not running"]
+        if not self._start_script.exists() or boot.is_missing(self.layout, self._start_script):
+            return ["the services would not start at boot"]
+        return []
+
+    def log(self, name: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
+        with contextlib.suppress(FileNotFoundError), (self.folder(name) / "log").open("rb") as file:
+            size, start = file.seek(0, os.SEEK_END), int(after or 0)
+            start = file.seek(max(start if start <= size else 0, size - _LOG_BYTES))  # rotated?
+            data = file.read(size - start)
+            data = data[: data.rfind(b"\n") + 1]
+            return data.decode(errors="replace").splitlines()[-limit:], str(start + len(data))
+        return [], after
+
+    def uninstall(self, job: Job) -> None:
+        boot.remove(job, self._start_script)
+        if self._call("shutdown"):
+            processes.wait_until(lambda: not (self.layout.services / "supervisord.pid").exists(), 20)

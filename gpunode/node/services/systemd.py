@@ -1,0 +1,103 @@
+"""Services as systemd units."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from gpunode.node import files
+from gpunode.node.job import Job, output_of
+from gpunode.node.layout import ENGINE_USER
+from gpunode.node.services.base import Manager, Service
+
+_CURSOR = "-- cursor: "
+
+
+def quote_path(path: Path) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", str(path)).replace("%", "%%") + '"'
+
+
+def _unit(name: str) -> str:
+    return f"gpunode-{name}.service"
+
+
+class Systemd(Manager):
+    def prepare(self, job: Job) -> None:
+        pass
+
+    def definition(self, name: str) -> Path:
+        return Path("/etc/systemd/system", _unit(name))
+
+    def _text(self, service: Service) -> str:
+        folders = " ".join(quote_path(p) for p in (self.layout.engine_home, service.folder) if p)
+        return f"""\
+# Written by gpunode. `pulumi up` undoes changes.
+[Unit]
+Description=gpunode {service.name}
+After=network.target
+RequiresMountsFor={folders}
+StartLimitIntervalSec=0
+
+[Service]
+User={ENGINE_USER}
+ExecStart=/bin/sh {quote_path(self.script(service.name))}
+SyslogIdentifier=gpunode-{service.name}
+Restart=always
+RestartSec=2
+TimeoutStopSec=15
+NoNewPrivileges=yes
+ProtectSystem=strict
+ReadWritePaths={folders}
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+    def _show(self, name: str) -> dict[str, str]:
+        wanted = "MainPID,UnitFileState,NeedDaemonReload"
+        lines = output_of("systemctl", "show", "-p", wanted, _unit(name)).tail
+        return dict(line.split("=", 1) for line in lines if "=" in line)
+
+    def register(self, job: Job, service: Service) -> bool:
+        changed = files.write(self.definition(service.name), self._text(service))
+        shown = self._show(service.name)
+        # Only when needed: a reload can take the GPU from running Docker containers.
+        if shown.get("UnitFileState") != "enabled":
+            job.run(["systemctl", "enable", "-q", _unit(service.name)], "systemd refused the unit")
+        elif changed or shown.get("NeedDaemonReload") == "yes":
+            job.run(["systemctl", "daemon-reload"], "systemd could not reload")
+        return changed
+
+    def unregister(self, job: Job, name: str) -> None:
+        output_of("systemctl", "stop", _unit(name), timeout=60)
+        Path("/etc/systemd/system/multi-user.target.wants", _unit(name)).unlink(missing_ok=True)
+        self.definition(name).unlink(missing_ok=True)
+        job.run(["systemctl", "daemon-reload"], "systemd could not reload")
+        output_of("systemctl", "reset-failed", _unit(name))
+
+    def restart(self, job: Job, name: str) -> None:
+        job.run(["systemctl", "restart", _unit(name)], f"systemd could not start {_unit(name)}")
+
+    def pid(self, name: str) -> int | None:
+        return int(self._show(name).get("MainPID", 0)) or None
+
+    def problems(self, name: str) -> list[str]:
+        shown = self._show(name)
+        if shown.get("MainPID", "0") == "0":
+            return [f"{_unit(name)} is not running"]
+        if shown.get("UnitFileState") != "enabled":
+            return [f"{_unit(name)} is not enabled"]
+        return []
+
+    def log(self, name: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
+        # By identifier: journald cannot tell the unit of a process that ends at once.
+        command = ["journalctl", "-q", "-o", "cat", "--show-cursor", "-t", f"gpunode-{name}"]
+        lines = output_of(*command, f"--after-cursor={after}" if after else f"-n{limit}").tail
+        if lines and lines[-1].startswith(_CURSOR):
+            after = lines.pop().removeprefix(_CURSOR)
+        return lines[-limit:], after
+
+    def uninstall(self, job: Job) -> None:
+        for path in self.definition("*").parent.glob(_unit("*")):
+            if path.read_text().startswith("# Written by gpunode"):
+                self.unregister(job, path.stem.removeprefix("gpunode-"))

@@ -1,0 +1,30 @@
+"""Installs an engine and its proxy beside whatever runs. `serve` switches to them."""
+
+from __future__ import annotations
+
+from gpunode.node import Json, engines, files, services, tools
+from gpunode.node.job import Job
+
+INTERRUPTIBLE = True
+
+
+def check(job: Job) -> list[str]:
+    engine = engines.of(job, job.params)
+    folders = {
+        job.params["type"]: engine.installation,
+        "Caddy": tools.caddy_folder(job.layout, job.params["caddy"]),
+    }
+    if job.layout.kind != "systemd":
+        folders["supervisor"] = tools.package_folder(job.layout, tools.SUPERVISOR)
+    return [f"{name} is missing or was changed" for name, f in folders.items() if not tools.installed(f)]
+
+
+def apply(job: Job) -> Json:
+    binary = engines.of(job, job.params).ensure_installed()
+    tools.caddy(job, job.params["caddy"])
+    services.manager(job.layout).prepare(job)
+    return {"binary": str(binary)}
+
+
+def remove(job: Job) -> None:
+    files.remove(engines.of(job, job.params).installation.parent)

@@ -1,0 +1,117 @@
+"""The helpers that a node needs: Caddy, uv, and Python packages installed with uv."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import ssl
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from gpunode.node import Json, archives, conda, files
+from gpunode.node.errors import SourceUnavailable
+from gpunode.node.explain import run_once
+from gpunode.node.job import Job
+from gpunode.node.layout import Layout
+from gpunode.node.releases import Release, for_architecture
+
+SUPERVISOR = "supervisor==4.3.0"
+ZSTANDARD = "zstandard==0.25.0"
+_MARK = "installed.json"
+
+
+def installed(folder: Path) -> Path | None:
+    """The main file of a finished, unchanged installation."""
+    mark = files.read_json(folder / _MARK)
+    if mark and files.stamp(folder / mark["main"]) == mark["stamp"]:
+        return Path(folder, mark["main"])
+    return None
+
+
+def ensure(job: Job, folder: Path, install: Callable[[], Path]) -> Path:
+    """Install once. It happens in place, since conda environments cannot be moved."""
+    with job.exclusively(folder.name):
+        if main := installed(folder):
+            return main
+        files.remove(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        main = install()
+        name = main.relative_to(folder) if main.is_relative_to(folder) else main
+        files.write_json(folder / _MARK, {"main": str(name), "stamp": files.stamp(main)})
+        return main
+
+
+def unpack_release(job: Job, archive: Path, folder: Path, strip: int = 0) -> None:
+    job.note(f"unpacking {archive.name.partition('-')[2]}")
+    needs_package = archive.suffix == ".zst" and not archives.has_zstd()
+    zstandard = python_package(job, ZSTANDARD) if needs_package else None
+    archives.unpack(archive, folder, strip, zstandard)
+    archive.unlink()
+
+
+def caddy_folder(layout: Layout, settings: Json) -> Path:
+    return layout.tools / f"caddy-{files.fingerprint(settings)}"
+
+
+def caddy(job: Job, settings: Json) -> Path:
+    folder, version = caddy_folder(job.layout, settings), settings["version"]
+
+    def install() -> Path:
+        try:
+            name = f"caddy_{version}_linux_{for_architecture('amd64', 'arm64')}.tar.gz"
+            release = Release(job, "caddyserver/caddy", f"v{version}", settings)
+            unpack_release(job, release.fetch(name, f"caddy_{version}_checksums.txt"), folder)
+            binary = folder / "caddy"
+        except SourceUnavailable as error:
+            job.note(f"{error}; taking Caddy from {conda.CHANNEL}")
+            conda.create(job, folder, [f"caddy=={version}"])
+            binary = folder / "bin" / "caddy"
+        run_once(job, [binary, "version"])
+        return binary
+
+    return ensure(job, folder, install)
+
+
+def uv(job: Job) -> Path:
+    settings = job.context["tools"]["uv"]
+    folder, version = job.layout.tools / f"uv-{files.fingerprint(settings)}", settings["version"]
+
+    def install() -> Path:
+        binary = folder / "bin" / "uv"
+        try:
+            name = f"uv-{for_architecture('x86_64', 'aarch64')}-unknown-linux-musl.tar.gz"
+            archive = Release(job, "astral-sh/uv", version, settings).fetch(name, f"{name}.sha256")
+            unpack_release(job, archive, binary.parent, strip=1)
+        except SourceUnavailable as error:
+            job.note(f"{error}; taking uv from PyPI or {conda.CHANNEL}")
+            pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--target", folder]
+            if not importlib.util.find_spec("pip") or job.attempt([*pip, f"uv=={version}"]).status:
+                conda.create(job, folder, [f"uv=={version}"])
+        run_once(job, [binary, "--version"])
+        return binary
+
+    return ensure(job, folder, install)
+
+
+def package_folder(layout: Layout, requirement: str) -> Path:
+    return layout.tools / requirement.replace("==", "-")
+
+
+def python_package(job: Job, requirement: str) -> Path:
+    """A folder from which this Python can import the package."""
+    folder = package_folder(job.layout, requirement)
+
+    def install() -> Path:
+        env = {"UV_NO_CACHE": "1", "UV_PYTHON_DOWNLOADS": "never"}
+        # Left alone, uv trusts only its built-in authorities and knows nothing of pip's index.
+        if bundle := ssl.get_default_verify_paths().cafile:
+            env["SSL_CERT_FILE"] = bundle
+        if index := os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL"):
+            env["UV_DEFAULT_INDEX"] = index
+        command = [uv(job), "pip", "install", "--python", sys.executable, "--target", folder]
+        job.run([*command, requirement], f"could not install {requirement} from PyPI", env=env)
+        return folder / requirement.partition("==")[0] / "__init__.py"
+
+    ensure(job, folder, install)
+    return folder

@@ -1,0 +1,77 @@
+"""The inference test: what a client would do, through the proxy."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from gpunode.node import Json, loopback
+from gpunode.node.errors import StepError
+
+_CHAT = "/v1/chat/completions"
+_QUESTION = "Name three rivers and say where each one flows."
+_TOKENS = 24
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+
+
+def demands_key(port: int) -> None:
+    for path, body in (("/v1/models", None), (_CHAT, {"model": "any"})):
+        with loopback.request(port, path, body, timeout=30) as response:
+            if response.status != 401:
+                raise StepError(f"{path} answered HTTP {response.status} without a key, not 401")
+
+
+def listed_models(port: int, key: str) -> list[str]:
+    listing = loopback.call(port, "/v1/models", key=key, timeout=60)
+    return [model["id"] for model in listing["data"] or []]
+
+
+def embed(port: int, key: str, model: str) -> Json:
+    reply = loopback.call(port, "/v1/embeddings", {"model": model, "input": _QUESTION}, key=key)
+    vector = reply["data"][0]["embedding"]
+    if not any(vector):
+        raise StepError(f"{model} gave an empty embedding")
+    return {"dimensions": len(vector)}
+
+
+def chat(port: int, key: str, model: str) -> Json:
+    question = {"model": model, "temperature": 0}
+    # The first request loads the model, which is not what the figures are about.
+    hello = [{"role": "user", "content": "Hello"}]
+    loopback.call(port, _CHAT, {**question, "messages": hello, "max_tokens": 1}, key=key)
+    body = {
+        **question,
+        "messages": [{"role": "user", "content": _QUESTION}],
+        "max_tokens": _TOKENS,
+        "stream": True,
+    }
+    arrivals, finished, started = [], False, time.monotonic()
+    with loopback.request(port, _CHAT, body, key=key) as response:
+        loopback.expect_ok(response, _CHAT)
+        for line in response:
+            data = line.removeprefix(b"data:").strip()
+            finished = finished or data == b"[DONE]"
+            if data.startswith(b"{") and _has_text(json.loads(data), model):
+                arrivals.append(time.monotonic())
+    if not arrivals or not finished:
+        raise StepError(f"the answer of {model} {'broke off' if arrivals else 'was empty'}")
+    span = arrivals[-1] - arrivals[0]
+    return {
+        "first_token_seconds": round(arrivals[0] - started, 3),
+        "tokens_per_second": round((len(arrivals) - 1) / span, 1) if span else None,
+    }
+
+
+def _has_text(chunk: Json, model: str) -> bool:
+    if "error" in chunk:
+        raise StepError(f"{model} failed while answering: {chunk['error']}")
+    deltas = [choice.get("delta") or {} for choice in chunk.get("choices") or []]
+    return any(delta.get(name) for delta in deltas for name in _TEXT_FIELDS)
+
+
+def summary(model: str, figures: Json) -> str:
+    if "dimensions" in figures:
+        return f"{model} embeds in {figures['dimensions']} dimensions"
+    speed = figures["tokens_per_second"]
+    rate = f", {speed:.0f} tokens/s" if speed else ""
+    return f"{model} answers: first token in {figures['first_token_seconds']:.2f} s{rate}"
