@@ -1,0 +1,70 @@
+"""The user's own steps, checked and put in order."""
+
+import graphlib
+from collections.abc import Collection, Mapping
+
+from gpunode.errors import suggestion
+from gpunode.plan.nodes import BASE, StepPlan
+from gpunode.plan.setting import Setting
+from gpunode.spec import uploads
+from gpunode.spec.problems import KeyPath, Problems
+from gpunode.spec.stack import Group, Stack
+
+
+def secret_named(name: str, stack: Stack, path: KeyPath, problems: Problems) -> str:
+    if name not in stack.secrets:
+        # The name is not repeated: someone may have written the secret itself.
+        known = f" (there are: {', '.join(stack.secrets)})" if stack.secrets else ""
+        fix = "add it with pulumi config set --secret --path gpunode:secrets.NAME"
+        problems.add(path, f"is not the name of a secret{known}; {fix}")
+    return stack.secrets.get(name, "")
+
+
+def custom_steps(
+    group_name: str,
+    group: Group,
+    variables: Mapping[str, str],
+    engines: Collection[str],
+    stack: Stack,
+    setting: Setting,
+    problems: Problems,
+) -> list[StepPlan]:
+    earlier = {
+        BASE: BASE,
+        **{f"{kind}.{e}": f"{kind}.{e}" for e in engines for kind in ("engine", "models", "serve")},
+        **{engine: f"serve.{engine}" for engine in engines},
+        **{name: f"step.{name}" for name in group.steps},
+    }
+    plans = {}
+    for name, step in group.steps.items():
+        path = ["groups", group_name, "steps", name]
+        params = step.model_dump(include={"run", "python", "check", "remove", "sudo"}, exclude_defaults=True)
+        context = {}
+        if env := {**variables, **step.env}:
+            params["env"] = env
+        if step.secrets:
+            params["secrets"] = step.secrets
+        if step.upload:
+            context["upload_from"] = step.upload.source
+            try:
+                params["upload"] = uploads.describe(step.upload, setting.folder)
+            except OSError as error:
+                problems.add([*path, "upload", "from"], f"{error.filename}: {error.strerror}; correct it")
+        secrets = {
+            variable: secret_named(secret, stack, [*path, "secrets", variable], problems)
+            for variable, secret in step.secrets.items()
+        }
+        for unknown in (other for other in step.after if other not in earlier):
+            fix = suggestion(unknown, earlier)
+            problems.add([*path, "after"], f"{unknown} is no step or engine on this node; {fix}")
+        after = (BASE, *(earlier[other] for other in step.after if other in earlier))
+        plans[f"step.{name}"] = StepPlan(
+            f"step.{name}", "custom", params, {"env": secrets} if secrets else {}, context, after
+        )
+    order = graphlib.TopologicalSorter({name: plan.after for name, plan in plans.items()})
+    try:
+        return [plans[name] for name in order.static_order() if name in plans]
+    except graphlib.CycleError as error:
+        circle = " > ".join(name.removeprefix("step.") for name in error.args[1])
+        problems.add(["groups", group_name, "steps"], f"wait for each other ({circle}); change after")
+        return []

@@ -1,0 +1,96 @@
+"""What all engines' rules share."""
+
+import abc
+import urllib.parse
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import ClassVar
+
+from gpunode.node import Json
+from gpunode.node.registries import CONDA
+from gpunode.plan.needs import Source, origin
+from gpunode.plan.setting import Setting
+from gpunode.spec.engines import Engine, Installed, Model
+from gpunode.spec.problems import KeyPath
+
+OPENAI_ROUTES = (
+    "GET /v1/models",
+    "POST /v1/chat/completions",
+    "POST /v1/completions",
+    "POST /v1/embeddings",
+    "POST /v1/responses",
+)
+
+Refusals = Iterator[tuple[KeyPath, str]]
+
+
+@dataclass(frozen=True)
+class Build:
+    """One way of installing an engine, for one kind of device."""
+
+    version: str
+    gigabytes: float  # what installing it needs, with its download
+    oldest_driver: int = 0
+
+
+class EngineRules(abc.ABC):
+    TITLE: ClassVar[str]
+    ROUTES: ClassVar[tuple[str, ...]]
+    BUILDS: ClassVar[dict[tuple[str, str], Build]]  # by method and device
+    RESERVED_ENV: ClassVar[dict[str, str]]  # each with what to do instead
+
+    def refusals(self, engine: Engine) -> Refusals:
+        """What this engine cannot do of what is written, with the key's path."""
+        if isinstance(engine.install, Installed):
+            unused = ["version", "url", "sha256"]
+        else:
+            unused = ["url", "sha256"] if engine.install == "conda" else []
+            if (engine.install, "cpu") not in self.BUILDS:
+                yield ["install"], f"{self.TITLE} is not built from source; use release or conda"
+        for key in unused:
+            if getattr(engine, key):
+                yield [key], "has no effect with this install; remove it"
+        if engine.device == "cpu" and engine.gpu_ids:
+            yield ["gpu_ids"], "has no effect on the CPU; remove it, or write device: gpu"
+        for name in sorted(engine.env.keys() & self.RESERVED_ENV):
+            yield ["env", name], f"cannot be set; {self.RESERVED_ENV[name]}"
+
+    def build(self, engine: Engine) -> Build:
+        if isinstance(engine.install, Installed):
+            return Build("", 0)
+        return self.BUILDS[engine.install, str(engine.device)]
+
+    def install(self, engine: Engine) -> Json:
+        if isinstance(engine.install, Installed):
+            return {"method": "path", "path": engine.install.path}
+        version, cuda = engine.version or self.build(engine).version, engine.device == "gpu"
+        given = engine.model_dump(include={"url", "sha256"}, exclude_none=True)
+        return {"method": engine.install, **given, **self.settings(engine.install, version, cuda)}
+
+    def model(self, model: Model) -> Json:
+        """A model with its source and its name. Raises ValueError if it cannot be served."""
+        described = model.model_dump(exclude_none=True)
+        if model.url:
+            file = PurePosixPath(urllib.parse.unquote(urllib.parse.urlsplit(model.url).path))
+            return {"name": file.name.removesuffix(".gguf"), **described}
+        if model.hf:
+            return {"name": model.hf.partition("/")[2], **described}
+        return self.model_by_name(described)
+
+    def sources(self, install: Json, models: list[Json], setting: Setting) -> Iterator[Source]:
+        if install["method"] == "conda":
+            yield Source(what=self.TITLE, places=[CONDA])
+        elif install["method"] != "path":
+            yield Source(what=self.TITLE, places=[origin(install.get("url", setting.github))])
+        for model in models:
+            if "hf" in model or "url" in model:
+                yield Source(what="models", places=[origin(model.get("url", setting.hub))])
+
+    @abc.abstractmethod
+    def settings(self, method: str, version: str, cuda: bool) -> Json:
+        """The install's `version`, or its conda `packages`."""
+
+    @abc.abstractmethod
+    def model_by_name(self, model: Json) -> Json:
+        """Give a source to a model that has neither `hf` nor `url`."""

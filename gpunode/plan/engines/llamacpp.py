@@ -1,0 +1,85 @@
+"""llama.cpp's rules."""
+
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+from gpunode.node import Json
+from gpunode.plan.engines.base import OPENAI_ROUTES, Build, EngineRules, Refusals
+from gpunode.plan.needs import Source, origin
+from gpunode.plan.setting import Setting
+from gpunode.spec.engines import REPOSITORY_PATTERN, Engine
+
+_LOOPBACK = "the engine stays on loopback, and engine_port sets its port"
+_KEYS = "the proxy checks the keys of gpunode:clients"
+_MODELS = "use model or models"
+_TOOLS = "it would give clients the node's files and shell"
+_RESERVED_ARGS = {
+    **dict.fromkeys(("--host", "--port"), _LOOPBACK),
+    **dict.fromkeys(("--api-key", "--api-key-file"), _KEYS),
+    **dict.fromkeys(("-m", "--model", "-hf", "--hf-repo", "-a", "--alias"), _MODELS),
+    **dict.fromkeys(("--models-dir", "--models-preset"), _MODELS),
+    "--tools": _TOOLS,
+}
+
+
+class LlamaCpp(EngineRules):
+    TITLE = "llama.cpp"
+    ROUTES = (
+        *OPENAI_ROUTES,
+        "POST /v1/messages",
+        "POST /v1/rerank",
+        "GET /models",
+        "POST /chat/completions",
+        "POST /completion",
+        "POST /completions",
+        "POST /embedding",
+        "POST /embeddings",
+        "POST /infill",
+    )
+    BUILDS: ClassVar = {
+        ("release", "cpu"): Build("b11541", 0.5),
+        ("release", "gpu"): Build("b11541", 3, oldest_driver=525),
+        ("conda", "cpu"): Build("9222", 1.5),
+        ("conda", "gpu"): Build("7880", 4, oldest_driver=525),
+        ("source", "cpu"): Build("b11541", 2),
+        ("source", "gpu"): Build("b11541", 4),
+    }
+    RESERVED_ENV: ClassVar = {
+        "LLAMA_ARG_HOST": _LOOPBACK,
+        "LLAMA_ARG_PORT": _LOOPBACK,
+        "LLAMA_API_KEY": _KEYS,
+        "LLAMA_ARG_TOOLS": _TOOLS,
+    }
+
+    def refusals(self, engine: Engine) -> Refusals:
+        yield from super().refusals(engine)
+        if not engine.all_models:
+            yield ["model"], "is missing; llama.cpp needs a model to start"
+        for index, argument in enumerate(engine.args):
+            # llama.cpp reads an underscore in a flag as a hyphen.
+            flag = argument.partition("=")[0].replace("_", "-")
+            if flag in _RESERVED_ARGS:
+                yield ["args", index], f"{flag} cannot be set; {_RESERVED_ARGS[flag]}"
+
+    def settings(self, method: str, version: str, cuda: bool) -> Json:
+        number = re.fullmatch(r"b?(\d{1,6})", version)
+        if method == "conda":
+            build = "cuda*" if cuda else "cpu*"
+            return {"packages": [f"llama.cpp={number[1] if number else version}={build}"]}
+        return {"version": f"b{number[1]}" if number else version, "cuda": cuda}
+
+    def model_by_name(self, model: Json) -> Json:
+        found = re.fullmatch(rf"({REPOSITORY_PATTERN})(?::([\w.-]+))?", model.get("name", ""))
+        if not found or "ollama" in model:
+            raise ValueError(
+                "llama.cpp needs a GGUF file; write owner/repository:quantization, "
+                "or {url: ..., sha256: ...}"
+            )
+        file = {"file": found[2]} if found[2] else {}
+        return {**model, "name": found[1], "hf": found[1], **file}
+
+    def sources(self, install: Json, models: list[Json], setting: Setting) -> Iterator[Source]:
+        yield from super().sources(install, models, setting)
+        if install["method"] == "release" and "sha256" not in install:
+            yield Source(what="llama.cpp's checksums", places=[origin(setting.github_api)])

@@ -1,0 +1,87 @@
+"""Ollama's rules."""
+
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+from gpunode.node import Json
+from gpunode.plan.engines.base import OPENAI_ROUTES, Build, EngineRules, Refusals
+from gpunode.node.registries import PYPI
+from gpunode.plan.needs import Source
+from gpunode.plan.setting import Setting
+from gpunode.spec.engines import Engine, Model
+
+_REGISTRY = "registry.ollama.ai"
+_PART = r"\w[\w.-]{0,79}"
+_NAME = re.compile(
+    rf"(?:(?:(?P<scheme>https?)://)?(?P<host>\w[\w.:-]*)/(?=.*/))?(?:\w[\w-]*/)?{_PART}(?::{_PART})?"
+)
+
+
+def _parsed(name: str) -> re.Match[str]:
+    if found := _NAME.fullmatch(name):
+        return found
+    raise ValueError(
+        f"Ollama cannot have a model called {name!r}; write model:tag, or a mapping with "
+        "name and its hf, or its url and sha256"
+    )
+
+
+class Ollama(EngineRules):
+    TITLE = "Ollama"
+    ROUTES = (
+        *OPENAI_ROUTES,
+        "GET /v1/models/*",
+        "POST /v1/messages",
+        "POST /api/chat",
+        "POST /api/generate",
+        "POST /api/embed",
+        "POST /api/embeddings",
+        "POST /api/show",
+        "GET /api/tags",
+        "GET /api/version",
+    )
+    BUILDS: ClassVar = {
+        ("release", "cpu"): Build("0.33.3", 6),
+        ("release", "gpu"): Build("0.33.3", 6, oldest_driver=550),
+        ("conda", "cpu"): Build("0.24.0", 0.5),
+        ("conda", "gpu"): Build("0.17.0", 4, oldest_driver=580),
+    }
+    RESERVED_ENV: ClassVar = {
+        "OLLAMA_HOST": "the engine stays on loopback, and engine_port sets its port",
+        "OLLAMA_MODELS": "use the group's models_dir",
+    }
+
+    def refusals(self, engine: Engine) -> Refusals:
+        yield from super().refusals(engine)
+        if engine.args:
+            yield ["args"], "Ollama takes no arguments; set its OLLAMA_ variables in env"
+
+    def settings(self, method: str, version: str, cuda: bool) -> Json:
+        version = version.removeprefix("v")
+        if method != "conda":
+            return {"version": version}
+        # Left to choose, the solver takes the CPU build. The CUDA one does not ask for cuBLAS.
+        builds = [f"ollama={version}=cuda*", "libcublas"] if cuda else [f"ollama={version}=cpu*"]
+        return {"packages": builds}
+
+    def model(self, model: Model) -> Json:
+        described = super().model(model)
+        _parsed(described["name"])
+        return described
+
+    def model_by_name(self, model: Json) -> Json:
+        source = model.get("ollama") or model["name"]
+        if _parsed(source) and source.endswith(".gguf"):
+            raise ValueError("a file needs a checksum; write {url: ..., sha256: ...}")
+        return {**model, "ollama": source, "name": model.get("name", source).rpartition("://")[2]}
+
+    def sources(self, install: Json, models: list[Json], setting: Setting) -> Iterator[Source]:
+        yield from super().sources(install, models, setting)
+        if install["method"] == "release":
+            yield Source(what="zstandard", places=[PYPI], unless="zstd")
+        for model in models:
+            if "ollama" in model:
+                name = _parsed(model["ollama"])
+                registry = f"{name['scheme'] or 'https'}://{name['host'] or _REGISTRY}"
+                yield Source(what="models", places=[registry])

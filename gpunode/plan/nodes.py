@@ -1,0 +1,51 @@
+"""The plan of one node."""
+
+from dataclasses import dataclass, field
+
+from gpunode.node import Json
+from gpunode.plan.login import Login
+from gpunode.plan.needs import Needs
+from gpunode.spec.stack import Timeouts
+
+BASE = "base"
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    name: str
+    kind: str  # a module in gpunode.node.steps
+    params: Json = field(default_factory=dict)
+    secrets: Json = field(default_factory=dict, repr=False)
+    context: Json = field(default_factory=dict)  # needed to run it, but no reason to
+    after: tuple[str, ...] = (BASE,)
+    revision: int = 1  # raise it when a kind's code must run again on existing nodes
+    takes_api_keys: bool = False
+
+
+@dataclass(frozen=True)
+class EndpointPlan:
+    models: list[str]
+    port: int
+    local_port: int
+
+    @property
+    def url(self) -> str:
+        return endpoint_url(self.local_port)
+
+
+def endpoint_url(local_port: int) -> str:
+    return f"http://127.0.0.1:{local_port}/v1"
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    name: str
+    group: str
+    role: str
+    provider: str
+    access: str
+    login: Login | None  # of a host that is there already
+    timeouts: Timeouts
+    needs: Needs
+    steps: list[StepPlan]  # each after those it depends on
+    endpoints: dict[str, EndpointPlan]

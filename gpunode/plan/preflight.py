@@ -1,0 +1,194 @@
+"""Holds a host's facts against what its node needs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from gpunode.node import Json
+from gpunode.plan.needs import Needs
+
+Level = Literal["ok", "warn", "fail"]
+
+_ARCHITECTURES = ("x86_64", "amd64", "aarch64", "arm64")
+_KNOWN_RELEASES = {("ubuntu", "22.04"), ("ubuntu", "24.04"), ("debian", "12")}
+_FEW_MODEL_GB = 10
+_LEAST_GB = 0.2
+_CLOCK_WARNS, _CLOCK_FAILS = 120, 86_400
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    text: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.text}" + (f"; {self.fix}" if self.fix else "")
+
+
+@dataclass(frozen=True)
+class Situation:
+    needs: Needs
+    facts: Json  # from gpunode.node.facts
+    owner: Json  # who wants the host
+    clock_error: float = 0
+    sudo_problem: str | None = None  # why sudo, which was tried, does not work
+    has_password: bool = False
+    brings: frozenset[str] = frozenset()  # programs that the operator's side can upload
+    is_node: Callable[[str], bool] = field(default=lambda name: False)
+
+
+Verdicts = Iterator[tuple[Level, str, str]]
+
+
+def _system(situation: Situation) -> Verdicts:
+    facts = situation.facts
+    release = (facts["release"]["id"], facts["release"]["version"])
+    name = f"{' '.join(release).strip()}, with {_manner(facts)}"
+    if release in _KNOWN_RELEASES or facts["package_manager"] == "dnf":
+        yield "ok", name, ""
+    elif facts["system"] == "Linux" or not situation.needs.start_at_boot:
+        yield "warn", f"{name}, is untested", "Ubuntu 22.04 or 24.04 and Debian 12 are supported"
+    else:
+        yield "fail", f"{facts['system']} is not Linux", "use a Linux host"
+
+
+def _manner(facts: Json) -> str:
+    return "systemd" if facts["layout"]["kind"] == "systemd" else "supervisor"
+
+
+def _architecture(situation: Situation) -> Verdicts:
+    name = situation.facts["architecture"]
+    if name in _ARCHITECTURES:
+        yield "ok", name, ""
+    else:
+        yield "fail", f"the engines are not built for {name}", "use an x86-64 or arm64 host"
+
+
+def _sudo(situation: Situation) -> Verdicts:
+    problem = situation.sudo_problem
+    fix = "set sudo_password to the name of a secret that holds this user's password"
+    if situation.facts["layout"]["kind"] != "user":
+        yield "ok", "runs as root", ""
+    elif situation.needs.sudo or (problem and situation.has_password):
+        yield "fail", problem or "this node was set up without sudo", (
+            fix if problem else "write sudo: true for the host, which sets it up again"
+        )
+    elif problem:
+        yield "warn", f"{problem}, so all goes under the user's home", f"{fix}, or write sudo: false"
+    else:
+        yield "ok", "not used", ""
+
+
+def _owner(situation: Situation) -> Verdicts:
+    found, wanted = situation.facts["owner"], situation.owner
+    if found and found["token"] != wanted["token"]:
+        yield (
+            "fail",
+            f"the host is the node {found['node']} of the stack {found['project']}/{found['stack']}",
+            "destroy that stack, or if its state is lost, take over with preflight.ignore: [owner]",
+        )
+    elif found and found["node"] != wanted["node"] and situation.is_node(found["node"]):
+        yield "fail", f"the host is already the node {found['node']}", "remove one of the two"
+    else:
+        yield "ok", "no other stack uses the host", ""
+
+
+def _disk(situation: Situation) -> Verdicts:
+    needs, free = situation.needs, situation.facts["free_bytes"]
+    software, models = (free[key]["bytes"] / 1e9 for key in ("software", "models"))
+    text = f"{software:.1f} GB are free for {free['software']['path']}"
+    if software < max(needs.software_gb, _LEAST_GB):
+        # On a host that is ours already, much of it may be installed.
+        level: Level = "warn" if situation.facts["owner"] and software >= _LEAST_GB else "fail"
+        yield level, f"{text}, and {max(needs.software_gb, _LEAST_GB):g} are needed", "free some space"
+    else:
+        yield "ok", text, ""
+    if needs.ports and models < _FEW_MODEL_GB:
+        text = f"only {models:.1f} GB are free for {free['models']['path']}"
+        yield "fail" if models < _LEAST_GB else "warn", text, "free some space, or set models_dir"
+
+
+def _gpu(situation: Situation) -> Verdicts:
+    needs, gpus, error = situation.needs, situation.facts["gpus"], situation.facts["gpu_error"]
+    names = ", ".join(gpu["name"] for gpu in gpus)
+    if not needs.gpu:
+        yield "ok", f"not needed{f' ({names})' if gpus else ''}", ""
+    elif error:
+        fix = "reboot the host" if "version mismatch" in error else "repair the NVIDIA driver"
+        yield "fail", f"nvidia-smi fails: {error}", fix
+    elif not gpus:
+        yield "fail", "no NVIDIA GPU was found", "install the driver, or write device: cpu"
+    elif int((driver := gpus[0]["driver"]).split(".")[0]) < needs.oldest_driver:
+        yield "fail", f"the driver is {driver}", f"upgrade it to {needs.oldest_driver} or newer"
+    elif absent := [wanted for wanted in needs.gpu_ids if not _has_gpu(gpus, wanted)]:
+        there = ", ".join(str(gpu["index"]) for gpu in gpus)
+        yield "fail", f"there is no GPU {', '.join(absent)}", f"choose gpu_ids from {there}"
+    else:
+        yield "ok", f"{names}; driver {driver}", ""
+
+
+def _has_gpu(gpus: list[Json], wanted: str) -> bool:
+    is_slice = wanted.startswith("MIG-")  # the query does not list those
+    return is_slice or any(wanted == str(g["index"]) or g["uuid"].startswith(wanted) for g in gpus)
+
+
+def _ports(situation: Situation) -> Verdicts:
+    if busy := ", ".join(map(str, sorted(situation.facts["busy_ports"]))):
+        yield "fail", f"{busy} in use", "stop what listens there, or set access.port or engine_port"
+    else:
+        yield "ok", "free", ""
+
+
+def _clock(situation: Situation) -> Verdicts:
+    error = abs(situation.clock_error)
+    if error < _CLOCK_WARNS:
+        yield "ok", "agrees with this machine's", ""
+    else:
+        text = f"{error / 60:.0f} minutes {'ahead' if situation.clock_error > 0 else 'behind'}"
+        yield "fail" if error > _CLOCK_FAILS else "warn", text, "set it: timedatectl set-ntp true"
+
+
+def _sources(situation: Situation) -> Verdicts:
+    facts = situation.facts
+    present = {facts["layout"]["kind"], *facts["programs"], *situation.brings}
+    for source in situation.needs.sources:
+        if source.unless in present:
+            continue
+        reasons = {p: facts["unreachable"][p] for p in source.places if p in facts["unreachable"]}
+        if reached := [place for place, reason in reasons.items() if not reason]:
+            yield "ok", f"{source.what} from {reached[0]}", ""
+        elif unknown := [place for place in source.places if place not in reasons]:
+            text = f"the way to {unknown[0]} ({source.what}) was not tried"
+            yield "warn", text, "its address is known once micromamba and pip are on your PATH"
+        else:
+            text = f"no source of {source.what} answers: {', '.join(reasons.values())}"
+            yield "fail", text, "open the way there, or give the url of a mirror"
+
+
+def _boot(situation: Situation) -> Verdicts:
+    facts = situation.facts
+    if not situation.needs.start_at_boot:
+        yield "ok", "nothing is started at boot", ""
+    elif facts["layout"]["kind"] == "user" and "crontab" not in facts["programs"]:
+        yield "warn", "without cron nothing starts at boot", "install cron, or run pulumi up after one"
+    else:
+        yield "ok", "services start at boot", ""
+
+
+_CHECKS = (_system, _architecture, _sudo, _owner, _disk, _gpu, _ports, _clock, _sources, _boot)
+
+
+def judge(situation: Situation) -> list[Finding]:
+    findings = [
+        Finding(check.__name__.lstrip("_"), *verdict)
+        for check in _CHECKS
+        for verdict in check(situation)
+    ]
+    return [
+        replace(finding, level="ok", text=f"ignored: {finding.text}", fix="")
+        if finding.level != "ok" and finding.check in situation.needs.ignore
+        else finding
+        for finding in findings
+    ]

@@ -1,0 +1,108 @@
+"""The three steps of an engine: install it, fetch its models, and serve them."""
+
+import re
+from dataclasses import dataclass
+
+from gpunode.node import Json
+from gpunode.plan.engines import RULES, EngineRules
+from gpunode.node.registries import CONDA, PYPI
+from gpunode.plan.needs import Source, origin
+from gpunode.plan.nodes import StepPlan
+from gpunode.plan.setting import Setting, tool_settings
+from gpunode.spec.base import match
+from gpunode.spec.engines import Engine
+from gpunode.spec.problems import KeyPath, Problems
+from gpunode.spec.stack import Group, Stack
+
+
+@dataclass(frozen=True)
+class ResolvedEngine:
+    name: str
+    spec: Engine  # with its type and device filled in
+    rules: EngineRules
+    models: list[Json]
+    path: KeyPath
+
+    @property
+    def install(self) -> Json:
+        return self.rules.install(self.spec)
+
+
+def resolve_engine(
+    name: str, engine: Engine, device: str, path: KeyPath, problems: Problems
+) -> ResolvedEngine | None:
+    kind = engine.type or match(name, RULES)
+    if not kind:
+        problems.add([*path, "type"], f"is missing; add one of: {', '.join(RULES)}")
+        return None
+    rules = RULES[kind]
+    engine = engine.model_copy(update={"type": kind, "device": engine.device or device})
+    refusals = list(rules.refusals(engine))
+    models: dict[str, Json] = {}
+    for index, written in enumerate(engine.all_models):
+        try:
+            model = rules.model(written)
+            if not re.fullmatch(r"\w[\w.:/-]*", model["name"], re.ASCII):
+                raise ValueError("no name follows from its url; add a name")
+            if models.setdefault(model["name"].lower().removesuffix(":latest"), model) != model:
+                raise ValueError(f"two models are called {model['name']}; give one another name")
+        except ValueError as error:
+            refusals.append((["model"] if engine.model else ["models", index], str(error)))
+    for inner, text in refusals:
+        problems.add([*path, *inner], text)
+    if refusals:
+        return None
+    if not models:
+        problems.warn(path, "has no models, so it cannot be tested with an answer")
+    return ResolvedEngine(name, engine, rules, list(models.values()), path)
+
+
+def engine_steps(
+    engine: ResolvedEngine, port: int, engine_port: int, group: Group, stack: Stack, setting: Setting
+) -> list[StepPlan]:
+    spec, name = engine.spec, engine.name
+    identity = {"name": name, "type": spec.type}
+    software = {"install": engine.install, "caddy": tool_settings("caddy", stack.tools.caddy)}
+    models = {"models": engine.models, **group.model_dump(include={"models_dir"}, exclude_none=True)}
+    token = stack.hf_token or setting.environment.get("HF_TOKEN")
+    needs_token = token and any("hf" in model for model in engine.models)
+    serving = {
+        **spec.model_dump(include={"context", "device", "gpu_ids", "partial_offload", "args", "env"}),
+        "port": port,
+        "engine_port": engine_port,
+        "routes": sorted({*engine.rules.ROUTES, *group.access.routes}),
+        "clients": sorted(stack.clients),
+    }
+    return [
+        StepPlan(f"engine.{name}", "engine", identity | software),
+        StepPlan(
+            f"models.{name}",
+            "models",
+            identity | models,
+            secrets={"hf_token": token} if needs_token else {},
+            context={"install": engine.install},
+        ),
+        StepPlan(
+            f"serve.{name}",
+            "serve",
+            identity | software | models | serving,
+            after=(f"engine.{name}", f"models.{name}"),
+            takes_api_keys=True,
+        ),
+    ]
+
+
+def download_sources(engines: list[ResolvedEngine], stack: Stack, setting: Setting) -> list[Source]:
+    if not engines:
+        return []
+    found = [
+        source
+        for engine in engines
+        for source in engine.rules.sources(engine.install, engine.models, setting)
+    ]
+    if any(CONDA in source.places for source in found):
+        place = origin(stack.tools.micromamba.url or setting.github)
+        found.append(Source(what="micromamba", places=[place], unless="micromamba"))
+    found.append(Source(what="Caddy", places=[origin(stack.tools.caddy.url or setting.github), CONDA]))
+    found.append(Source(what="supervisor", places=[PYPI], unless="systemd"))
+    return [source for index, source in enumerate(found) if source not in found[:index]]

@@ -1,0 +1,1 @@
+"""Models of the stack file and of the stack's outputs."""

@@ -1,0 +1,60 @@
+"""The one place where the stack file's spelling is forgiven."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from gpunode.errors import suggestion
+
+
+def plain(word: str) -> str:
+    """What `max_uptime`, `maxUptime` and `Max-Uptime` have in common."""
+    return re.sub(r"[\s._-]", "", word).lower()
+
+
+def match(word: object, known: Iterable[str]) -> str | None:
+    return next((choice for choice in known if plain(choice) == plain(str(word))), None)
+
+
+def is_blank(value: object) -> bool:
+    """Pulumi hands over a key without a value as null or as an empty string."""
+    return value is None or value == ""
+
+
+@dataclass
+class BadKey:
+    """Stands in for the value of a key that will be refused, and says why."""
+
+    reason: str
+
+
+class Section(BaseModel):
+    """A mapping with a fixed set of keys."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True
+    )
+
+    SHORT_FOR: ClassVar[str | None] = None  # the key that a bare value stands for
+
+    @model_validator(mode="before")
+    @classmethod
+    def _forgive(cls, data: Any) -> Any:
+        if is_blank(data):
+            return {}
+        if not isinstance(data, dict):
+            return {cls.SHORT_FOR: data} if cls.SHORT_FOR and isinstance(data, str) else data
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        values: dict[str, Any] = {}
+        for written in sorted(data, key=lambda written: written not in keys):
+            key = match(written, keys)
+            if key is None:
+                values[str(written)] = BadKey(f"unknown key; {suggestion(str(written), keys)}")
+            elif key in values:
+                values[written] = BadKey(f"{key} is written twice; remove one")
+            elif not is_blank(data[written]):
+                values[key] = data[written]
+        return values

@@ -1,0 +1,60 @@
+"""Reads the stack's configuration, as Pulumi hands it over."""
+
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from gpunode.spec.base import match
+from gpunode.spec.problems import KeyPath, Problems
+from gpunode.spec.stack import Stack
+
+_PREFIX = "gpunode:"
+_SECRET_KEYS = ("secrets", "hf_token")
+
+
+def read_stack(config: Mapping[str, Any], secret_keys: Collection[str], problems: Problems) -> Stack:
+    """The parts of the stack that are valid. The rest is reported to `problems`."""
+    data = {}
+    for full_key, value in config.items():
+        if not full_key.startswith(_PREFIX):
+            continue
+        written = full_key.removeprefix(_PREFIX)
+        key = match(written, Stack.model_fields)
+        if key and key not in _SECRET_KEYS and full_key in secret_keys:
+            problems.add(
+                [written],
+                "holds a secret, which the state would store in the clear; "
+                "move it to gpunode:secrets and refer to it by name",
+            )
+            value = {} if key == "groups" else None
+        elif key in _SECRET_KEYS and value and full_key not in secret_keys:
+            problems.warn([written], "is not encrypted; set it with pulumi config set --secret")
+        data[written] = value if key == "hf_token" else _decoded(value)
+    return _valid_part(data, problems)
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def _valid_part(data: dict[str, Any], problems: Problems) -> Stack:
+    try:
+        return Stack.model_validate(data)
+    except ValidationError as error:
+        problems.add_all(error)
+        broken: list[KeyPath] = [details["loc"] for details in error.errors()]
+    groups = next((value for key, value in data.items() if match(key, ["groups"])), None)
+    left_out = ["groups", *(str(path[0]) for path in broken)]
+    kept = {key: value for key, value in data.items() if not match(key, left_out)}
+    kept["groups"] = {
+        name: group
+        for name, group in (groups.items() if isinstance(groups, dict) else ())
+        if all(path[:2] != ("groups", name) for path in broken)
+    }
+    return Stack.model_validate(kept)

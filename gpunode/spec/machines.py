@@ -1,0 +1,137 @@
+"""The kinds of machine. Each says which nodes a group has, and how they differ from the group."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from gpunode.errors import suggestion
+from gpunode.spec.addresses import Address, Jumps, parse_destination
+from gpunode.spec.base import Section, is_blank, match
+from gpunode.spec.engines import Engine
+from gpunode.spec.values import also_written_as, choose
+from gpunode.spec.values import Environment, Line, Name, by_commas, one_of
+
+
+class Discovery(Section):
+    """Where to look on a node."""
+
+    nvidia_smi: Line = "nvidia-smi"
+    """The program that lists the GPUs."""
+
+
+class SshOptions(Section):
+    key_file: Line | None = None
+    """A private key, tried before the ssh agent's keys and those of the ssh config."""
+    jump: Jumps | None = None
+    """A jump host, or several with commas between them."""
+    ssh_config: Line | None = None
+    """A file to read in place of `~/.ssh/config`."""
+    sudo: bool | None = None
+    """`true` demands root; `false` installs under the user's home. By default sudo is used
+    where it works."""
+    sudo_password: Name | None = None
+    """The name of a secret in `gpunode:secrets`."""
+
+
+def _engine_or_false(value: Any) -> Any:
+    return False if str(value).lower() in ("false", "no", "off") else Engine.model_validate(value)
+
+
+class Host(SshOptions):
+    """One host: its address alone, or a mapping that overrides the machine and the group."""
+
+    SHORT_FOR = "address"
+
+    address: Address | None = None
+    """`user@address:port` or an ssh alias; by default the node's name."""
+    engines: dict[Name, Annotated[Engine | Literal[False], BeforeValidator(_engine_or_false)]] = {}
+    """Keys that replace those of the group's engine of that name. `false` leaves an engine out."""
+    vars: Environment = {}
+    """Added to the group's."""
+    discovery: Discovery | None = None
+    """Replaces the group's."""
+
+
+HostEntry = Annotated[
+    Host, also_written_as(Host | str | None)
+]
+
+
+def _named_hosts(value: Any) -> Any:
+    """Hosts in a list are named after their addresses, since names must not follow positions."""
+    if isinstance(value, str):
+        value = by_commas(value)
+    if not isinstance(value, list):
+        return value
+    named = {}
+    for address in TypeAdapter(list[Address]).validate_python(value):
+        if (name := parse_destination(address).host) in named:
+            raise ValueError(f"lists {name} twice; write a mapping from names to addresses")
+        named[name] = address
+    return named
+
+
+class LocalMachine(Section):
+    """This machine, through a private sshd on loopback. All files are under `.gpunode/`."""
+
+    ON_THIS_MACHINE: ClassVar[bool] = True
+
+    provider: Annotated[Literal["local"], one_of("local")]
+
+    def nodes(self, group: str, count: int | None) -> dict[str, Host]:
+        return {f"{group}-{number}": Host(sudo=False) for number in range(1 if count is None else count)}
+
+
+class SshMachine(SshOptions):
+    """Hosts that you own. They are never rebooted, and keep their models after `destroy`."""
+
+    ON_THIS_MACHINE: ClassVar[bool] = False
+
+    provider: Annotated[Literal["ssh"], one_of("ssh")]
+    hosts: Annotated[
+        dict[Name, HostEntry],
+        Field(min_length=1),
+        BeforeValidator(
+            _named_hosts, json_schema_input_type=dict[Name, HostEntry] | list[str] | str
+        ),
+    ]
+    """Each node's name and its host. In a list, a node is named after its address."""
+
+    def nodes(self, group: str, count: int | None) -> dict[str, Host]:
+        if count not in (None, len(self.hosts)):
+            raise ValueError(f"is {count}, but hosts names {len(self.hosts)}; remove count")
+        shared = {key: getattr(self, key) for key in SshOptions.model_fields}
+        return {
+            name: host.model_copy(
+                update={
+                    key: value
+                    for key, value in {**shared, "address": name}.items()
+                    if getattr(host, key) is None
+                }
+            )
+            for name, host in self.hosts.items()
+        }
+
+
+AnyMachine = LocalMachine | SshMachine
+_MACHINES: dict[str, type[AnyMachine]] = {"local": LocalMachine, "ssh": SshMachine}
+
+
+def _machine(value: Any) -> Any:
+    if isinstance(value, str):
+        value = {"provider": value}
+    if not isinstance(value, dict):
+        if isinstance(value, AnyMachine):
+            return value
+        raise ValueError("must be a mapping, as in {provider: local}")
+    written = next((value[key] for key in value if match(key, ["provider"])), None)
+    if is_blank(written):
+        raise ValueError(f"has no provider; add one of: {', '.join(_MACHINES)}")
+    if not (provider := match(written, _MACHINES)):
+        raise ValueError(f"the provider {written!r} is not known; {suggestion(str(written), _MACHINES)}")
+    return _MACHINES[provider].model_validate(value)
+
+
+Machine = Annotated[
+    AnyMachine, BeforeValidator(_machine, json_schema_input_type=AnyMachine | Literal["local"])
+]

@@ -1,0 +1,173 @@
+"""Groups, and the keys at the top of a stack file."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+
+from gpunode.spec.base import Section
+from gpunode.spec.engines import Engine
+from gpunode.spec.machines import Discovery, Machine
+from gpunode.spec.steps import StepEntry
+from gpunode.spec.values import also_written_as, choose
+from gpunode.spec.values import (
+    Duration,
+    Environment,
+    Line,
+    Name,
+    Names,
+    NodePath,
+    Port,
+    Sha256,
+    Text,
+    Url,
+    Version,
+    Whole,
+    Word,
+    by_commas,
+    listed,
+    one_of,
+)
+
+MOST_NODES = 250
+CHECKS = (
+    "system",
+    "architecture",
+    "sudo",
+    "owner",
+    "disk",
+    "gpu",
+    "ports",
+    "clock",
+    "sources",
+    "boot",
+)
+
+_ROUTE = re.compile(
+    r"(?:(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS)\s+)?(/[\w./~-]*\*?)", re.IGNORECASE | re.ASCII
+)
+
+
+def _route(text: str) -> str:
+    if not (found := _ROUTE.fullmatch(text)):
+        raise ValueError(f"{text!r} is no route; write /path, POST /path or /folder/*")
+    return f"{(found[1] or '').upper()} {found[2]}".strip()
+
+
+Route = Annotated[Word, AfterValidator(_route)]
+Check = Annotated[str, one_of(*CHECKS), WithJsonSchema({"enum": list(CHECKS)})]
+Secret = Annotated[
+    Text,
+    WithJsonSchema({"type": ["string", "object"], "format": "secret", "required": ["secure"]}),
+]
+
+
+class Access(Section):
+    """How clients reach the endpoints."""
+
+    SHORT_FOR = "mode"
+
+    mode: Annotated[Literal["tunnel"], one_of("tunnel")] = "tunnel"
+    """`tunnel`: over SSH, with `gpunode tunnel`."""
+    local_port: Port | None = None
+    """The port on your machine. A group's further endpoints count up from it, in the order of
+    their node's and engine's names. By default each has a fixed port from 20000 to 29999."""
+    port: Port | None = None
+    """The proxy's loopback port on the node. Further engines count up from it."""
+    routes: Annotated[list[Route], listed(Route)] = []
+    """More routes for the proxy to allow, such as `POST /tokenize`. A final `*` is any ending."""
+
+
+class Timeouts(Section):
+    """Deadlines, such as `90s`, `20m` or `1h30m`."""
+
+    boot: Duration = Field("20m", validate_default=True)  # type: ignore[assignment]
+    """For a machine's first boot to end, and for installing Python."""
+    ssh: Duration | None = None
+    """For a login, also after a lost connection: `1m` by default, and `5m` on a new machine."""
+    step: Duration = Field("60m", validate_default=True)  # type: ignore[assignment]
+    """For each step."""
+
+
+class Preflight(Section):
+    """The checks that run before a host is changed."""
+
+    ignore: Annotated[list[Check], listed(Check, by_commas)] = []
+    """Checks to pass over."""
+
+
+def _named_engines(value: Any) -> Any:
+    if isinstance(value, str):
+        value = by_commas(value)
+    is_names = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    return dict.fromkeys(value) if is_names else value
+
+
+class Group(Section):
+    """Nodes that are set up alike."""
+
+    machine: Machine
+    """Where the nodes run."""
+    count: Annotated[Whole, Field(ge=0, le=MOST_NODES)] | None = None
+    """How many nodes, named `<group>-0` and so on; 1 by default. `ssh` has one for each host."""
+    role: Line = "inference"
+    """A label for the outputs."""
+    engines: Annotated[
+        dict[Name, Engine],
+        BeforeValidator(_named_engines, json_schema_input_type=dict[Name, Engine | None]),
+    ] = {}
+    """The engines on each node."""
+    models_dir: NodePath | None = None
+    """Where the models are kept; see [hosts](hosts.md#files)."""
+    access: Annotated[
+        Access, also_written_as(Access | str)
+    ] = Access()
+    """How clients reach the endpoints."""
+    steps: dict[Name, StepEntry] = {}
+    """Steps of your own."""
+    vars: Environment = {}
+    """Environment variables for all of your steps."""
+    timeouts: Timeouts = Timeouts()
+    """Deadlines."""
+    preflight: Preflight = Preflight()
+    """The checks that run before a host is changed."""
+    discovery: Discovery = Discovery()
+    """Where to look on a node."""
+
+
+class Tool(Section):
+    """Where a helper program comes from."""
+
+    version: Version | None = None
+    """Pinned by default; see [engines](engines.md#versions)."""
+    url: Url | None = None
+    """Where the release is: the folder with its files, or the archive itself."""
+    sha256: Sha256 | None = None
+    """The archive's checksum, in place of the published one."""
+
+
+class Tools(Section):
+    """The helper programs on a node."""
+
+    caddy: Tool = Tool()
+    """The proxy."""
+    uv: Tool = Tool()
+    """Installs Python packages, where a node needs any."""
+    micromamba: Tool = Tool()
+    """Installs from conda-forge, where neither the node nor your machine has it."""
+
+
+class Stack(Section):
+    """The keys under `config`, each written with `gpunode:` before it."""
+
+    groups: dict[Name, Group]
+    """The groups of nodes, by name. `{}` removes all nodes and keeps the keys."""
+    clients: Annotated[Names, Field(min_length=1)] = ["default"]
+    """Each gets an API key."""
+    secrets: dict[Name, Secret] = Field({}, repr=False)
+    """Values that other keys refer to by name. Set one with
+    `pulumi config set --secret --path gpunode:secrets.NAME`."""
+    hf_token: Secret | None = Field(None, repr=False)
+    """A Hugging Face token for gated and private models. It wins over `HF_TOKEN`."""
+    tools: Tools = Tools()
+    """The helper programs on a node."""

@@ -1,0 +1,70 @@
+"""The user's own steps."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from gpunode.spec.base import Section
+from gpunode.spec.values import also_written_as, choose
+from gpunode.spec.values import Environment, Line, Mode, Name, Names, Script, VariableName, by_commas
+
+
+class Upload(Section):
+    """A file or a folder to put on the node."""
+
+    source: Line = Field(alias="from")
+    """A path on your machine, relative to the project."""
+    to: Line
+    """A path on the node, relative to the user's home. A final `/` keeps the file's name."""
+    mode: Mode | None = None
+    """By default 644, or 755 for a program; a file that only you can read stays so."""
+
+
+def _by_variable(value: Any) -> Any:
+    if isinstance(value, str):
+        value = by_commas(value)
+    if not isinstance(value, list):
+        return value
+    return {str(name).upper().replace("-", "_").replace(".", "_"): name for name in value}
+
+
+class Step(Section):
+    """A step of your own: a shell script alone, or a mapping with `run`, `python` or `upload`."""
+
+    SHORT_FOR = "run"
+
+    run: Script | None = None
+    """A script for bash, which stops at the first command that fails."""
+    python: Script | None = None
+    """A script for the node's Python."""
+    upload: Upload | None = None
+    """Files to copy."""
+    check: Script | None = None
+    """A script that succeeds when the step's work is there. It also runs in every preview."""
+    remove: Script | None = None
+    """A script that undoes the step when it leaves the stack."""
+    sudo: bool = False
+    """Run as root."""
+    env: Environment = {}
+    """Environment variables."""
+    secrets: Annotated[
+        dict[VariableName, Name],
+        BeforeValidator(
+            _by_variable, json_schema_input_type=dict[VariableName, Name] | list[str] | str
+        ),
+    ] = {}
+    """Names in `gpunode:secrets`, given as variables in capitals; or variable: secret's name."""
+    after: Names = []
+    """Steps and engines that come first."""
+
+    @model_validator(mode="after")
+    def _does_one_thing(self) -> Self:
+        actions = [key for key in ("run", "python", "upload") if getattr(self, key)]
+        if not actions:
+            raise ValueError("does nothing; add run, python or upload")
+        if len(actions) > 1:
+            raise ValueError(f"has both {actions[0]} and {actions[1]}; make two steps of it")
+        return self
+
+
+StepEntry = Annotated[Step, also_written_as(Step | str)]
