@@ -1,0 +1,23 @@
+"""Why a node could not be used, sorted by what helps."""
+
+from gpunode.errors import GpunodeError
+
+
+class NoLogin(GpunodeError):
+    """Nothing can be said of the node itself."""
+
+
+class Unreachable(NoLogin):
+    """No answer, or a lost connection. Waiting may help."""
+
+
+class Refused(NoLogin):
+    """The host answers, but does not take our key."""
+
+
+class WrongHostKey(NoLogin):
+    """Another machine may have answered. Waiting never helps."""
+
+
+class NodeError(GpunodeError):
+    """The node was reached, and the work failed there."""

@@ -1,0 +1,111 @@
+"""Logs in to a host, gathers its facts and runs the preflight."""
+
+import functools
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpunode.node import Json, registries
+from gpunode.plan.login import Connection, Login
+from gpunode.plan.needs import Needs
+from gpunode.plan.preflight import Finding, Situation, judge
+from gpunode.remote import pool, shell
+from gpunode.remote.errors import NodeError
+
+_REGISTRIES = (registries.CONDA, registries.PYPI)
+_usual_address = functools.cache(registries.usual_address)
+
+
+class NoPython(NodeError):
+    def __init__(self, can_be_installed: bool) -> None:
+        super().__init__("the host has no Python 3.9 or newer; install python3 there")
+        self.can_be_installed = can_be_installed
+
+
+@dataclass(frozen=True)
+class Report:
+    connection: Connection
+    summary: Json  # what the outputs say of the host
+    findings: list[Finding]
+
+
+def platform_name(system: str, architecture: str) -> str:
+    return f"{system.lower()}-{'arm' if architecture.lower() in ('aarch64', 'arm64') else '64'}"
+
+
+def operator_micromamba() -> str | None:
+    """The platform of this machine's micromamba, if it has one."""
+    return platform_name(sys.platform, platform.machine()) if shutil.which("micromamba") else None
+
+
+def local_layout(folder: str) -> Json:
+    return {"kind": "user", "root": str(Path(folder, "node")), "models": str(Path(folder, "models"))}
+
+
+def examine(
+    login: Login,
+    needs: Needs,
+    owner: Json,
+    layout: Json | None = None,
+    *,
+    boot_seconds: float = 0,
+    is_node: Callable[[str], bool] = lambda name: False,
+    progress: pool.Progress = lambda text: None,
+) -> Report:
+    """`layout` is that of an earlier run. Without `boot_seconds`, not even Python is installed."""
+    link = pool.link(login)
+    found = shell.probe(link, login, boot_seconds, progress)
+    if not found.python and boot_seconds:
+        shell.install_python(link, login, found, boot_seconds, progress)
+        found = shell.probe(link, login, boot_seconds, progress)
+    if not found.python:
+        raise NoPython(found.privileged and not boot_seconds)
+    if login.local_folder:
+        layout = layout or local_layout(login.local_folder)
+    privileged = layout["kind"] != "user" if layout else found.privileged
+    if privileged and not found.privileged:
+        raise NodeError(f"{found.sudo_problem}, and the node was set up with it; set sudo_password")
+    connection = Connection(
+        **link.pinned(login).to_json(),
+        python=found.python,
+        use_sudo=found.use_sudo and privileged,
+        layout={},
+        owner=owner,
+    )
+    progress("checking the host")
+    usual = {name: _usual_address(name) for name in _REGISTRIES if name in needs.places}
+    session = pool.session(connection)
+    asked = time.time()
+    facts = session.call(
+        "facts",
+        layout=layout,
+        privileged=privileged,
+        ports=needs.ports,
+        models_dir=needs.models_dir,
+        urls=sorted(needs.places - set(_REGISTRIES)),
+        registries=usual,
+        nvidia_smi=needs.nvidia_smi,
+    )
+    fits = operator_micromamba() == platform_name(facts["system"], facts["architecture"])
+    situation = Situation(
+        needs,
+        facts,
+        owner,
+        clock_error=facts["time"] - asked,
+        sudo_problem=found.sudo_problem,
+        has_password=bool(login.sudo_password),
+        brings=frozenset(["micromamba"] if fits else []),
+        is_node=is_node,
+    )
+    hop = link.hops[-1]
+    summary = {
+        "hostname": facts["hostname"],
+        "address": hop.host,
+        "ssh": {"port": hop.port, "user": hop.user, "host_key": link.host_keys[-1]},
+        "gpus": facts["gpus"],
+    }
+    return Report(connection.model_copy(update={"layout": facts["layout"]}), summary, judge(situation))

@@ -1,0 +1,124 @@
+"""One connection a node, shared by all threads of a process, and the wait for it."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import tenacity
+
+from gpunode.node import files
+from gpunode.plan.login import Connection, Login
+from gpunode.remote.errors import NoLogin, Refused, Unreachable
+from gpunode.remote.link import Link
+from gpunode.remote.session import Session
+
+KEY_ARRIVAL_SECONDS = 180  # a new machine's sshd may answer before its key is in place
+
+_FAILURE_SECONDS = 15
+# What a login on this machine would otherwise lose: the way to programs and to downloads.
+_LOCAL_ENVIRONMENT = re.compile(
+    r"PATH|LD_LIBRARY_PATH|CONDARC|(SSL_CERT|PIP|UV)_\w+|\w+_CA_BUNDLE|\w+_proxy", re.IGNORECASE
+)
+
+T = TypeVar("T")
+Progress = Callable[[str], None]
+
+
+@dataclass
+class _Entry:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    link: Link | None = None
+    sessions: dict[object, Session] = field(default_factory=dict)
+    failures: dict[object, tuple[float, NoLogin]] = field(default_factory=dict)
+
+    def attempt(self, key: object, make: Callable[[], T], retry: bool) -> T:
+        """A node's resources all ask at once, and need not each wait for the same failure."""
+        when, error = self.failures.get(key, (0.0, None))
+        if error and not retry and time.monotonic() - when < _FAILURE_SECONDS:
+            raise error
+        try:
+            return make()
+        except NoLogin as failure:
+            self.failures[key] = (time.monotonic(), failure)
+            raise
+
+
+_entries: dict[str, _Entry] = {}
+
+
+def _entry(login: Login) -> _Entry:
+    way = {"address", "key_file", "private_key", "jump", "ssh_config", "local_folder"}
+    return _entries.setdefault(files.fingerprint(login.model_dump(include=way)), _Entry())
+
+
+def link(login: Login, retry: bool = True) -> Link:
+    entry = _entry(login)
+    with entry.lock:
+        if current := entry.link:
+            pairs = zip(current.pins(login), current.host_keys, strict=True)
+            if current.is_alive and all(pin in (None, seen) for pin, seen in pairs):
+                return current
+        entry.link = entry.attempt(login.host_key, lambda: Link(login), retry)
+        entry.sessions.clear()
+        return entry.link
+
+
+def session(connection: Connection, retry: bool = True) -> Session:
+    entry = _entry(connection)
+    key = (connection.python, connection.use_sudo, connection.sudo_password)
+    with entry.lock:
+        current = link(connection, retry)
+        if key not in entry.sessions or not entry.sessions[key].is_alive:
+            environment = _local_environment() if connection.local_folder else {}
+            entry.sessions[key] = entry.attempt(
+                key, lambda: Session(current, *key, environment), retry
+            )
+        return entry.sessions[key]
+
+
+def _local_environment() -> dict[str, str]:
+    settings = Path.home() / ".condarc"
+    passed = {name: value for name, value in os.environ.items() if _LOCAL_ENVIRONMENT.fullmatch(name)}
+    return {**({"CONDARC": str(settings)} if settings.exists() else {}), **passed}
+
+
+def patiently(
+    attempt: Callable[[], T],
+    login: Login,
+    seconds: float,
+    progress: Progress,
+    clock: Callable[[], float] = time.monotonic,
+    sleep: Callable[[float], None] = time.sleep,
+) -> T:
+    """Wait `seconds` for the port, and on a new machine a while longer for its key."""
+    started, first_refusal = clock(), float("inf")
+
+    def may_pass(error: BaseException) -> bool:
+        nonlocal first_refusal
+        if isinstance(error, Refused) and login.is_new:
+            first_refusal = min(first_refusal, clock())
+            return clock() - first_refusal < KEY_ARRIVAL_SECONDS
+        return isinstance(error, Unreachable) and clock() - started < seconds
+
+    def report(state: tenacity.RetryCallState) -> None:
+        assert state.outcome
+        progress(f"waiting for SSH ({clock() - started:.0f} s): {state.outcome.exception()}")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        wait=tenacity.wait_exponential(multiplier=0.25, max=3),
+        before_sleep=report,
+        sleep=sleep,
+    )
+    try:
+        return retrying(attempt)
+    except Unreachable as error:
+        raise Unreachable(
+            f"{error}, after {clock() - started:.0f} s; check that it is on, "
+            "or retire it with gpunode forget"
+        ) from None

@@ -1,0 +1,129 @@
+"""The operator's end of `gpunode.node.agent`: many requests at once over one SSH command."""
+
+import contextlib
+import itertools
+import json
+import shlex
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from gpunode.errors import GpunodeError
+from gpunode.node import Json, loader
+from gpunode.remote import bundle
+from gpunode.remote.errors import NodeError, Refused, Unreachable
+from gpunode.remote.link import BROKEN, Link
+
+SILENCE_SECONDS = 20  # ten of the agent's heartbeats
+_START_SECONDS = 60
+_PROMPT = "gpunode-wants-the-password:"
+
+OnEvent = Callable[[Json], None]
+
+
+class Session:
+    def __init__(
+        self,
+        link: Link,
+        python: str,
+        sudo: bool,
+        password: str | None,
+        environment: Mapping[str, str],
+    ) -> None:
+        self._link = link
+        self._ids = itertools.count()
+        self._pending: dict[int, tuple[Future[Any], OnEvent | None]] = {}
+        self._ended: GpunodeError | None = None
+        self._lock = threading.Lock()
+        self._sending = threading.Lock()
+        prefix = (["sudo", "-S", "-p", _PROMPT] if password else ["sudo", "-n"]) if sudo else []
+        self._channel = link.start(shlex.join([*prefix, python, "-I", "-c", loader.START]))
+        try:
+            with link.watched():
+                self._await_python(password)
+                self._channel.set_combine_stderr(False)
+                self._channel.sendall(loader.payload(bundle.archive(), "gpunode.node.agent"))
+                self._channel.sendall(json.dumps(dict(environment)).encode() + b"\n")
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._ended is None and self._link.is_alive
+
+    def close(self) -> None:
+        with contextlib.suppress(*BROKEN):
+            self._channel.close()
+
+    def call(self, op: str, on_event: OnEvent | None = None, /, **args: object) -> Any:
+        """Run one of the agent's operations. `on_event` is called from another thread."""
+        future: Future[Any] = Future()
+        with self._lock:
+            if self._ended:
+                raise self._ended
+            number = next(self._ids)
+            self._pending[number] = (future, on_event)
+        request = json.dumps({"id": number, "op": op, "args": args}).encode() + b"\n"
+        with self._sending, self._link.watched():
+            self._channel.sendall(request)
+        return future.result()
+
+    def _await_python(self, password: str | None) -> None:
+        # The password is sent only when sudo asks: else Python would read it.
+        self._channel.settimeout(_START_SECONDS)
+        seen, asked = b"", False
+        while f"{loader.READY}\n".encode() not in seen:
+            if not (data := self._channel.recv(1 << 16)):
+                if not self._link.is_alive:
+                    raise EOFError("closed")
+                said = seen.decode(errors="replace").strip().splitlines() or ["no output"]
+                raise Refused(f"Python did not start ({said[-1]}); check sudo and sudo_password")
+            seen += data
+            if password and _PROMPT.encode() in seen:
+                if asked:
+                    raise Refused("sudo refuses the password; correct the secret of sudo_password")
+                self._channel.sendall(password.encode() + b"\n")
+                seen, asked = b"", True
+
+    def _listen(self) -> None:
+        error: GpunodeError = Unreachable(f"the connection to {self._link.hops[-1]} was lost")
+        rest = bytearray()
+        try:
+            with self._link.watched():
+                while data := self._channel.recv(1 << 20):
+                    self._channel.settimeout(SILENCE_SECONDS)
+                    rest += data
+                    if b"\n" in data:
+                        *lines, rest = rest.split(b"\n")
+                        for line in lines:
+                            self._dispatch(json.loads(line))
+                if self._channel.recv_stderr_ready():
+                    said = self._channel.recv_stderr(1 << 16).decode(errors="replace").splitlines()
+                    error = NodeError("gpunode's helper on the node ended; try again", said[-15:])
+        except Unreachable as lost:
+            error = lost
+        finally:
+            with self._lock:
+                self._ended, pending, self._pending = error, self._pending, {}
+            for future, _ in pending.values():
+                future.set_exception(error)
+
+    def _dispatch(self, message: Json) -> None:
+        if not (entry := self._pending.get(message.get("id", -1))):
+            return
+        future, on_event = entry
+        try:
+            if "error" in message:
+                raise NodeError(message["error"], message["log"])
+            if "event" in message:
+                if on_event:
+                    on_event(message["event"])
+                return
+            future.set_result(message["result"])
+        except Exception as error:
+            future.set_exception(error)
+        with self._lock:
+            del self._pending[message["id"]]

@@ -1,0 +1,101 @@
+"""What must be found out, and installed, before Python can run on a host."""
+
+import sys
+import time
+from dataclasses import dataclass
+
+from gpunode.plan.login import Login
+from gpunode.remote.errors import NodeError, Unreachable
+from gpunode.remote.link import Link
+from gpunode.remote.pool import Progress
+
+_MARK = "gpunode:"
+
+# Sent on standard input, because the login shell may be of any kind.
+_LOOK = f"""\
+echo "{_MARK}uid=$(id -u)"
+for name in /usr/bin/python3 python3 python3.12 python3.11 python3.9; do
+    if "$name" -c 'import sys, ssl, json; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then
+        echo "{_MARK}python=$(command -v "$name")"
+        break
+    fi
+done
+if command -v sudo >/dev/null; then echo "{_MARK}sudo=yes"; fi
+if [ -d /run/cloud-init ] && cloud-init status 2>/dev/null | grep -q 'status: running'; then
+    echo "{_MARK}booting=yes"
+fi
+"""
+_INSTALL_PYTHON = """\
+if command -v apt-get >/dev/null; then
+    export DEBIAN_FRONTEND=noninteractive
+    apt-get -q update || { sleep 15; apt-get -q update; }
+    apt-get -q -y -o DPkg::Lock::Timeout=600 install --no-install-recommends python3 ca-certificates
+else
+    dnf install -y python3.11 || dnf install -y python3
+fi </dev/null
+"""
+
+
+@dataclass(frozen=True)
+class Shell:
+    python: str | None
+    is_root: bool = False
+    use_sudo: bool = False
+    sudo_problem: str | None = None
+
+    @property
+    def privileged(self) -> bool:
+        return self.is_root or self.use_sudo
+
+
+def _look(link: Link) -> dict[str, str]:
+    lines = link.run("sh", _LOOK).lines
+    pairs = [line.partition(_MARK)[2].partition("=") for line in lines if _MARK in line]
+    if not pairs:
+        # As while a host still boots, or when an image tells root to log in as another user.
+        raise Unreachable(f"{link.hops[-1]} runs no command ({' '.join(lines)[:200] or 'no output'})")
+    return {key: value for key, _, value in pairs}
+
+
+def probe(link: Link, login: Login, boot_seconds: float, progress: Progress) -> Shell:
+    """Changes nothing. Waits up to `boot_seconds` for the machine's first boot to end."""
+    if login.local_folder:
+        return Shell(sys.executable)
+    started = time.monotonic()
+    while "booting" in (found := _look(link)) and boot_seconds:
+        if (waited := time.monotonic() - started) > boot_seconds:
+            raise NodeError(f"cloud-init still runs after {waited:.0f} s; raise timeouts.boot")
+        progress(f"waiting for the first boot to end ({waited:.0f} s)")
+        time.sleep(2)
+    python = found.get("python")
+    if login.sudo is False:
+        return Shell(python)
+    if found["uid"] == "0":
+        return Shell(python, is_root=True)
+    problem = _sudo_problem(link, login) if "sudo" in found else "sudo is not installed"
+    return Shell(python, use_sudo=not problem, sudo_problem=problem)
+
+
+def _sudo_problem(link: Link, login: Login) -> str | None:
+    if login.sudo_password:
+        status, lines = link.run("sudo -S -p '' sh -c true", f"{login.sudo_password}\n")
+    else:
+        status, lines = link.run("sudo -n sh -c true", "")
+    said = [line for line in lines if line.strip()]
+    return f"sudo fails ({said[-1] if said else f'exit status {status}'})" if status else None
+
+
+def install_python(link: Link, login: Login, shell: Shell, seconds: float, progress: Progress) -> None:
+    if not shell.privileged:
+        raise NodeError("the host has no Python 3.9 or newer, and we lack sudo; install python3 there")
+    command, stdin = "sh", _INSTALL_PYTHON
+    if shell.use_sudo and login.sudo_password:
+        # Whether or not sudo reads the password's line, the shell skips all up to the mark.
+        skip = "while read -r line && [ x$MARK != x\"$line\" ]; do true; done; exec sh"
+        command = f"sudo -S -p '' env MARK={_MARK} sh -c '{skip}'"
+        stdin = f"{login.sudo_password}\n{_MARK}\n{stdin}"
+    elif shell.use_sudo:
+        command = "sudo -n sh"
+    status, lines = link.run(command, stdin, seconds, lambda line: progress(line.text))
+    if status:
+        raise NodeError("Python 3 could not be installed; install it on the host", lines[-15:])

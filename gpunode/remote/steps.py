@@ -1,0 +1,95 @@
+"""Runs a step on a node, and stays with it through lost connections."""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from gpunode.node import Json
+from gpunode.plan.login import Connection
+from gpunode.remote import copy, pool
+from gpunode.remote.errors import NodeError, Unreachable
+from gpunode.remote.examine import operator_micromamba
+
+_MOST_LOSSES = 20  # in a row, with no new line between them
+
+Report = Callable[[str, str], None]  # a stream's name, and a line
+
+
+class _Run:
+    """Asking the node again under the same id joins the run, and never starts it twice."""
+
+    def __init__(self, report: Report) -> None:
+        self.id = secrets.token_hex(8)
+        self.next_record = 0
+        self.losses = 0
+        self._report = report
+
+    def take(self, event: Json) -> None:
+        if event.get("run_id", self.id) != self.id:
+            self.id, self.next_record = event["run_id"], 0
+            self._report("note", "joining the run that is still under way")
+        if "waiting" in event:
+            self._report("progress", event["waiting"])
+        for record in event.get("records", ()):
+            self.next_record, self.losses = record["n"] + 1, 0
+            self._report(record["stream"], record["text"])
+
+
+def check(connection: Connection, step: Json) -> list[str]:
+    """How the node differs from what the step left there."""
+    session = pool.session(connection, retry=False)
+    return list(session.call("check", layout=connection.layout, step=step))
+
+
+def run(connection: Connection, step: Json, action: str, patience: float, report: Report) -> Json:
+    """`action` is `apply` or `remove`. Returns the step's result."""
+    step = {**step, "context": {**step["context"], "operator_micromamba": operator_micromamba()}}
+    place = {"layout": connection.layout, "owner": connection.owner}
+    current = _Run(report)
+    needed: list[str] = []
+
+    def progress(text: str) -> None:
+        report("progress", text)
+
+    while True:
+        session = pool.patiently(lambda: pool.session(connection), connection, patience, progress)
+        try:
+            for name in needed:
+                inbox = f"{connection.layout['root']}/state/inbox/{name}"
+                copy.copy_file(copy.here, _local_file(step, name), session.call, inbox, progress)
+            outcome = session.call(
+                "run",
+                current.take,
+                **place,
+                step=step,
+                action=action,
+                run_id=current.id,
+                start=current.next_record,
+            )
+        except Unreachable as error:
+            current.losses += 1
+            if current.losses > _MOST_LOSSES:
+                raise
+            report("note", f"{error}; connecting again")
+            continue
+        if "error" in outcome:
+            raise NodeError(outcome["error"], outcome["log"])
+        if "result" in outcome:
+            return dict(outcome["result"])
+        if outcome["needs"] == needed:
+            raise NodeError(f"the node does not keep the upload {needed[0]}; check its disk")
+        needed, current = outcome["needs"], _Run(report)
+
+
+def _local_file(step: Json, name: str) -> str:
+    """The node can ask only for what this step was going to send."""
+    if name == "micromamba" and (program := shutil.which(name)):
+        return program
+    for inner, file in step["params"].get("upload", {}).get("files", {}).items():
+        if name == f"{step['name']}-{file['sha256']}":
+            path = str(Path(step["context"]["upload_from"]).expanduser() / inner)
+            if copy.here("describe", path=path).get("sha256") != file["sha256"]:
+                raise NodeError(f"{path} changed after the preview; run pulumi up again")
+            return path
+    raise NodeError(f"the node asks for {name}, which is no file of this step; run pulumi up again")
