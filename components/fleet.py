@@ -1,0 +1,84 @@
+"""All nodes of a stack, their keys, and the stack's outputs."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Any
+
+import pulumi
+from pulumi.runtime import config, settings
+
+from components.node import GpuNode
+from dynamic_providers.api_key import ApiKey
+from dynamic_providers.identity import Identity
+from gpunode.errors import GpunodeError
+from gpunode.plan.fleet import FleetPlan, plan_fleet
+from gpunode.plan.setting import Setting
+from gpunode.spec.outputs import SCHEMA
+
+
+class Fleet(pulumi.ComponentResource):
+    """Without `plan`, it follows the stack's `gpunode:` keys. `outputs` is ready to export."""
+
+    def __init__(
+        self, name: str, plan: FleetPlan | None = None, opts: pulumi.ResourceOptions | None = None
+    ) -> None:
+        plan = plan or _plan_from_config()
+        super().__init__("gpunode:index:Fleet", name, None, opts)
+        for warning in plan.warnings:
+            pulumi.warn(warning, self)
+        _mention_parallel_limit(plan)
+        inside = pulumi.ResourceOptions(parent=self)
+        identity = Identity(name, inside)
+        api_keys = {client: ApiKey(f"{name}/{client}", client, inside).key for client in plan.clients}
+        self.nodes = {node.name: GpuNode(node, identity, api_keys, inside) for node in plan.nodes}
+        described = asyncio.ensure_future(self._describe_nodes())
+        self.outputs: dict[str, pulumi.Input[Any]] = {
+            "schema": SCHEMA,
+            "endpoints": pulumi.Output.from_input(self._endpoints(described)),
+            "nodes": pulumi.Output.from_input(described).apply(pulumi.Output.from_input),
+            "usd_per_hour": 0,
+            "api_keys": pulumi.Output.secret(api_keys),
+            "ssh_private_key": identity.private_key,
+            "ca_certificate": "",
+            "client_certificates": pulumi.Output.secret({}),
+            "wireguard_peers": pulumi.Output.secret({}),
+        }
+        self.register_outputs({})
+
+    async def _describe_nodes(self) -> dict[str, Any]:
+        return {name: await node.describe() for name, node in self.nodes.items()}
+
+    async def _endpoints(self, nodes: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
+        groups: dict[str, Any] = {}
+        for name, described in (await nodes).items():
+            plan = self.nodes[name].plan
+            engines = groups.setdefault(plan.group, {})
+            for engine, endpoint in plan.endpoints.items():
+                empty = {"url": None, "urls": {}, "access": plan.access, "models": []}
+                entry = engines.setdefault(engine, empty)
+                entry["models"] = list(dict.fromkeys([*entry["models"], *endpoint.models]))
+                if described["status"] == "ready":
+                    entry["urls"][name] = endpoint.url
+                    entry["url"] = entry["url"] or endpoint.url
+        return groups
+
+
+def _plan_from_config() -> FleetPlan:
+    values = {**config.get_config_env(), **config.CONFIG.get()}
+    setting = Setting(pulumi.get_project(), pulumi.get_stack(), Path.cwd(), os.environ)
+    try:
+        return plan_fleet(values, [key for key in values if config.is_config_secret(key)], setting)
+    except GpunodeError as error:
+        raise pulumi.RunError(str(error)) from None
+
+
+def _mention_parallel_limit(plan: FleetPlan) -> None:
+    # All steps that wait only for the base step could run at once.
+    wanted = sum(len(step.after) == 1 for node in plan.nodes for step in node.steps)
+    allowed = settings.SETTINGS.parallel
+    if allowed and 0 < allowed < wanted:
+        pulumi.info(
+            f"{wanted} steps could run at once, and Pulumi runs {allowed}; "
+            f"add --parallel {wanted}, or set PULUMI_PARALLEL"
+        )

@@ -1,0 +1,1 @@
+"""The lifecycles of gpunode's resources. State refers to `stored` alone."""

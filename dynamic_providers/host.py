@@ -1,0 +1,147 @@
+"""A host that has passed the preflight and belongs to this stack."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+
+from dynamic_providers import runtime
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.resource import StoredResource, secret
+from gpunode.errors import GpunodeError
+from gpunode.node import Json
+from gpunode.plan.fleet import node_names
+from gpunode.plan.login import SECRET_FIELDS, Connection, Login
+from gpunode.plan.needs import Needs
+from gpunode.spec.stack import Timeouts
+
+_claimed: dict[tuple[str, ...], str] = {}  # in this run, when no step shows it on the host yet
+_claiming = threading.Lock()
+
+
+def _place(connection: Connection) -> tuple[str, ...]:
+    return (str(connection.host_key), connection.layout["root"])
+
+
+def _is_node(name: str) -> bool:
+    return name in node_names(runtime.configured("gpunode:groups"))
+
+
+class HostLifecycle(Lifecycle):
+    # paramiko is imported late: it takes a while, and the program that declares a Host needs none.
+
+    OUTPUTS = ("facts", "problem")
+    SECRET_OUTPUTS = ("connection",)
+    COMPARED = ("machine", "login", "secrets", "needs", "owner")
+
+    def create(self, news: Json) -> Json:
+        return self._admit(news, _login(news), None)
+
+    def update(self, olds: Json, news: Json) -> Json:
+        before, login = Connection(**olds["connection"]), _login(news)
+        same_machine = olds["machine"] == news["machine"]
+        pins = {"jump_keys": before.jump_keys, "is_new": login.is_new and not same_machine}
+        if same_machine:
+            pins["host_key"] = before.host_key
+        layout = before.layout if same_machine and before.sudo == login.sudo else None
+        return self._admit(news, login.model_copy(update=pins), layout, before)
+
+    def _admit(
+        self, news: Json, login: Login, layout: Json | None, before: Connection | None = None
+    ) -> Json:
+        from gpunode.remote import examine, pool
+
+        row, context = runtime.Row(news), news["context"]
+        report = pool.patiently(
+            lambda: examine.examine(
+                login,
+                Needs(**news["needs"]),
+                news["owner"],
+                layout,
+                boot_seconds=context["boot"],
+                is_node=_is_node,
+                progress=row.progress,
+            ),
+            login,
+            login.patience(context.get("ssh")),
+            row.progress,
+        )
+        for finding in report.findings:
+            if finding.level == "warn":
+                row.warn(f"{news['title']}: {finding}")
+        if failures := [str(finding) for finding in report.findings if finding.level == "fail"]:
+            raise GpunodeError("the preflight fails: " + "\n  and ".join(failures))
+        connection = report.connection.model_copy(update={"is_new": False})
+        node = connection.owner["node"]
+        with _claiming:
+            first = _claimed.setdefault((report.summary["hostname"], *_place(connection)), node)
+        if first != node:
+            raise GpunodeError(f"the host is already the node {first}; remove one of the two")
+        if before and _place(before) != _place(connection):
+            try:
+                _release(before, row, patience=0)
+            except GpunodeError as error:
+                row.warn(f"{news['title']}: its former host may still run our services: {error}")
+        pool.session(connection).call("claim", layout=connection.layout, owner=connection.owner)
+        return {"connection": connection.to_json(), "facts": report.summary, "problem": ""}
+
+    def read(self, olds: Json) -> Json:
+        from gpunode.remote import pool
+
+        try:
+            pool.session(Connection(**olds["connection"]), retry=False).call("ping")
+        except GpunodeError as error:
+            runtime.Row(olds).warn(f"{olds['title']}: {error}. It stays in the state as it was.")
+            return {"problem": error.message}
+        return {"problem": ""}
+
+    def delete(self, olds: Json) -> None:
+        connection = Connection(**olds["connection"])
+        _release(connection, runtime.Row(olds), connection.patience(olds["context"].get("ssh")))
+
+
+def _login(props: Json) -> Login:
+    return Login(**props["login"], **props["secrets"])
+
+
+def _release(connection: Connection, row: runtime.Row, patience: float) -> None:
+    from gpunode.remote import pool
+
+    def release() -> Any:
+        node, token = connection.owner["node"], connection.owner["token"]
+        session = pool.session(connection)
+        return session.call("release", layout=connection.layout, node=node, token=token)
+
+    for warning in pool.patiently(release, connection, patience, row.progress):
+        row.warn(f"{connection.owner['node']}: {warning}")
+
+
+LIFECYCLE = HostLifecycle()
+
+
+class Host(StoredResource, module="gpunode", name="Host"):
+    connection: pulumi.Output[Json]
+    facts: pulumi.Output[Json]
+    problem: pulumi.Output[str]  # why the last refresh could not log in, or empty
+
+    def __init__(
+        self,
+        node: str,
+        machine: pulumi.Input[str],
+        login: Mapping[str, pulumi.Input[Any]],
+        needs: Needs,
+        token: pulumi.Input[str],
+        timeouts: Timeouts,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        stack = {"project": pulumi.get_project(), "stack": pulumi.get_stack()}
+        inputs = {
+            "machine": machine,
+            "login": {key: value for key, value in login.items() if key not in SECRET_FIELDS},
+            "secrets": secret({key: value for key, value in login.items() if key in SECRET_FIELDS}),
+            "needs": needs.model_dump(exclude_defaults=True),
+            "owner": {**stack, "node": node, "token": token},
+            "context": {"boot": timeouts.boot, "ssh": timeouts.ssh},
+        }
+        super().__init__(LIFECYCLE, node, f"{node}: host", inputs, opts)

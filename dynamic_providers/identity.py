@@ -1,0 +1,31 @@
+"""A stack's own SSH key, and the token by which hosts know the stack."""
+
+import secrets
+
+import pulumi
+
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.resource import StoredResource
+from gpunode.node import Json
+from gpunode.remote import keys
+
+
+class IdentityLifecycle(Lifecycle):
+    OUTPUTS = ("token", "public_key")
+    SECRET_OUTPUTS = ("private_key",)
+
+    def create(self, news: Json) -> Json:
+        pair = keys.generate()
+        return {"token": secrets.token_hex(8), "public_key": pair.public, "private_key": pair.private}
+
+
+LIFECYCLE = IdentityLifecycle()
+
+
+class Identity(StoredResource, module="gpunode", name="Identity"):
+    token: pulumi.Output[str]
+    public_key: pulumi.Output[str]
+    private_key: pulumi.Output[str]
+
+    def __init__(self, name: str, opts: pulumi.ResourceOptions | None = None) -> None:
+        super().__init__(LIFECYCLE, name, name, {}, opts)

@@ -1,0 +1,35 @@
+"""What each kind of resource says about itself."""
+
+import abc
+from typing import ClassVar
+
+from gpunode.node import Json
+
+
+class Lifecycle(abc.ABC):
+    """Properties arrive as plain values. What the methods return is stored on top of the inputs."""
+
+    OUTPUTS: ClassVar[tuple[str, ...]] = ()
+    SECRET_OUTPUTS: ClassVar[tuple[str, ...]] = ()
+    COMPARED: ClassVar[tuple[str, ...]] = ()  # inputs whose change means an update
+    REPLACED_BY: ClassVar[tuple[str, ...]] = ()  # and those of them that mean a replacement
+
+    def inputs(self, props: Json) -> Json:
+        return {k: v for k, v in props.items() if k not in (*self.OUTPUTS, *self.SECRET_OUTPUTS)}
+
+    def changes(self, olds: Json, news: Json) -> list[str]:
+        """The engine asks one resource at a time, so this must not use the network."""
+        return [key for key in self.COMPARED if olds.get(key) != news.get(key)]
+
+    @abc.abstractmethod
+    def create(self, news: Json) -> Json:
+        """Must be safe to repeat: a killed `up` runs it again."""
+
+    def read(self, olds: Json) -> Json:
+        return {}
+
+    def update(self, olds: Json, news: Json) -> Json:
+        return self.create(news)
+
+    def delete(self, olds: Json) -> None:
+        return

@@ -1,0 +1,48 @@
+"""The private sshd of a `local` node."""
+
+import os
+from pathlib import Path
+
+import pulumi
+
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.resource import StoredResource, secret
+from gpunode.errors import GpunodeError
+from gpunode.node import Json
+
+
+class SshdLifecycle(Lifecycle):
+    OUTPUTS = ("path", "host_key")
+    COMPARED = REPLACED_BY = ("folder", "private_key")
+
+    def create(self, news: Json) -> Json:
+        if os.name != "posix":
+            raise GpunodeError("provider: local needs a POSIX sshd; use WSL, or provider: ssh")
+        from gpunode.remote import sshd
+
+        path = Path(news["folder"]).absolute()
+        sshd.ensure_running(path, news["private_key"])
+        return {"path": str(path), "host_key": sshd.host_key(news["private_key"]).public}
+
+    def delete(self, olds: Json) -> None:
+        from gpunode.remote import sshd
+
+        sshd.remove(Path(olds["path"]))
+
+
+LIFECYCLE = SshdLifecycle()
+
+
+class Sshd(StoredResource, module="gpunode", name="Sshd"):
+    path: pulumi.Output[str]
+    host_key: pulumi.Output[str]
+
+    def __init__(
+        self,
+        node: str,
+        folder: str,
+        private_key: pulumi.Input[str],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        inputs = {"folder": folder, "private_key": secret(private_key)}
+        super().__init__(LIFECYCLE, f"{node}/sshd", f"{node}: sshd", inputs, opts)

@@ -1,0 +1,38 @@
+"""The base of gpunode's resources, as a program declares them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+from pulumi import dynamic
+
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.stored import Provider
+from gpunode.spec import properties
+
+
+def secret(value: Any) -> pulumi.Output[Any]:
+    return pulumi.Output.secret(properties.pack(value))
+
+
+class StoredResource(dynamic.Resource):
+    """`title` names the resource in errors, and becomes its id."""
+
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        name: str,
+        title: str,
+        inputs: Mapping[str, Any],
+        opts: pulumi.ResourceOptions | None,
+    ) -> None:
+        kind = type(lifecycle).__module__.rpartition(".")[2]
+        props = {"lifecycle": kind, "title": title, **inputs}
+        if "context" in props:  # such a resource reports on its own row
+            token = f"pulumi-python:{self._resource_type_name}"
+            urn = pulumi.create_urn(name, token, opts.parent if opts else None)
+            props["context"] = {**props["context"], "urn": urn}
+        outputs = dict.fromkeys((*lifecycle.OUTPUTS, *lifecycle.SECRET_OUTPUTS))
+        hidden = pulumi.ResourceOptions(additional_secret_outputs=[*lifecycle.SECRET_OUTPUTS])
+        options = pulumi.ResourceOptions.merge(opts, hidden)
+        super().__init__(Provider(), name, properties.pack(props) | outputs, options)
