@@ -30,13 +30,17 @@ class Fleet(pulumi.ComponentResource):
         _mention_parallel_limit(plan)
         inside = pulumi.ResourceOptions(parent=self)
         identity = Identity(name, inside)
-        api_keys = {client: ApiKey(f"{name}/{client}", client, inside).key for client in plan.clients}
+        api_keys = {
+            client: ApiKey(f"{name}/{client}", client, inside).key for client in plan.clients
+        }
         self.nodes = {node.name: GpuNode(node, identity, api_keys, inside) for node in plan.nodes}
         described = asyncio.ensure_future(self._describe_nodes())
         self.outputs: dict[str, pulumi.Input[Any]] = {
             "schema": SCHEMA,
             "endpoints": pulumi.Output.from_input(self._endpoints(described)),
-            "nodes": pulumi.Output.from_input(described).apply(pulumi.Output.from_input),
+            "nodes": pulumi.Output.all(described).apply(
+                lambda one: pulumi.Output.from_input(one[0])
+            ),
             "usd_per_hour": 0,
             "api_keys": pulumi.Output.secret(api_keys),
             "ssh_private_key": identity.private_key,
@@ -55,7 +59,12 @@ class Fleet(pulumi.ComponentResource):
             plan = self.nodes[name].plan
             engines = groups.setdefault(plan.group, {})
             for engine, endpoint in plan.endpoints.items():
-                empty = {"url": None, "urls": {}, "access": plan.access, "models": []}
+                empty: dict[str, Any] = {
+                    "url": None,
+                    "urls": {},
+                    "access": plan.access,
+                    "models": [],
+                }
                 entry = engines.setdefault(engine, empty)
                 entry["models"] = list(dict.fromkeys([*entry["models"], *endpoint.models]))
                 if described["status"] == "ready":

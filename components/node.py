@@ -51,7 +51,9 @@ class GpuNode(pulumi.ComponentResource):
             "provider": self.plan.provider,
             "machine_id": machine_id,
             "status": "ready" if done and not problem else "failed",
-            **{key: _fact(host.facts, facts, key) for key in ("hostname", "address", "ssh", "gpus")},
+            **{
+                key: _fact(host.facts, facts, key) for key in ("hostname", "address", "ssh", "gpus")
+            },
             "agents": {},
             "usd_per_hour": 0,
         }

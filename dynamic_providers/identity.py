@@ -16,7 +16,11 @@ class IdentityLifecycle(Lifecycle):
 
     def create(self, news: Json) -> Json:
         pair = keys.generate()
-        return {"token": secrets.token_hex(8), "public_key": pair.public, "private_key": pair.private}
+        return {
+            "token": secrets.token_hex(8),
+            "public_key": pair.public,
+            "private_key": pair.private,
+        }
 
 
 LIFECYCLE = IdentityLifecycle()

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import pulumi
 from pulumi.output import Unknown
@@ -45,7 +45,8 @@ def _without(values: object, key: str) -> object:
 
 def _request(props: Json) -> Json:
     return {
-        key: props[key] for key in ("name", "node", "kind", "revision", "params", "secrets", "context")
+        key: props[key]
+        for key in ("name", "node", "kind", "revision", "params", "secrets", "context")
     }
 
 
@@ -53,7 +54,7 @@ def _run(props: Json, action: str) -> Json:
     from gpunode.remote import steps  # late, like all that needs paramiko
 
     row, connection = runtime.Row(props), Connection(**props["connection"])
-    shown = {
+    shown: dict[str, Callable[[str], None]] = {
         "note": row.note,
         "result": lambda text: row.tell(f"{props['node']}: {text}"),
         "warning": lambda text: row.warn(f"{props['title']}: {text}"),
@@ -133,7 +134,9 @@ class Step(StoredResource, module="gpunode", name="Step"):
             "kind": plan.kind,
             "revision": plan.revision,
             "params": plan.params,
-            "secrets": secret(plan.secrets | ({"api_keys": dict(api_keys)} if plan.takes_api_keys else {})),
+            "secrets": secret(
+                plan.secrets | ({"api_keys": dict(api_keys)} if plan.takes_api_keys else {})
+            ),
             "context": plan.context | context,
             "machine": machine,
             "connection": connection,

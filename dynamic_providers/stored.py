@@ -50,7 +50,9 @@ class Provider(dynamic.ResourceProvider):
         drifted = properties.pack(inputs) if inputs != before else None
         return dynamic.ReadResult(id_, properties.pack(found), drifted)
 
-    def update(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.UpdateResult:
+    def update(
+        self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]
+    ) -> dynamic.UpdateResult:
         olds, news = properties.unpack(_olds), properties.unpack(_news)
         with runtime.plain_errors(news):
             outputs = _lifecycle(news).update(olds, news)

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpunode.node import files
 from gpunode.node.errors import NeedsFiles, SourceUnavailable
 from gpunode.node.job import Job, output_of
-from gpunode.node.registries import CONDA as CHANNEL
+from gpunode.node.registries import CONDA
 from gpunode.node.releases import Release, for_architecture
 
 
@@ -44,7 +44,8 @@ def _from_release(job: Job) -> Path:
         return release.fetch(name, f"{name}.sha256")
     except SourceUnavailable as error:
         raise SourceUnavailable(
-            f"{error}; put micromamba on your PATH or the node's, or set gpunode:tools.micromamba.url"
+            f"{error}; put micromamba on your PATH or the node's, "
+            "or set gpunode:tools.micromamba.url"
         ) from None
 
 
@@ -52,7 +53,7 @@ def create(job: Job, prefix: Path, specs: Sequence[str]) -> None:
     cache = job.layout.cache / "conda"
     with job.exclusively("conda"):
         micromamba = _micromamba(job)
-        job.note(f"installing {' '.join(specs)} from {CHANNEL}")
+        job.note(f"installing {' '.join(specs)} from {CONDA}")
         files.remove(prefix)
         cache.mkdir(parents=True, exist_ok=True)
         home = Path.home() / ".condarc"
@@ -61,7 +62,17 @@ def create(job: Job, prefix: Path, specs: Sequence[str]) -> None:
         if home.exists():
             env.setdefault("CONDARC", os.environ.get("CONDARC", str(home)))
         job.run(
-            [micromamba, "create", "-y", "-p", prefix, "--override-channels", "-c", CHANNEL, *specs],
-            f"{CHANNEL} could not provide {' '.join(specs)}; check the version",
+            [
+                micromamba,
+                "create",
+                "-y",
+                "-p",
+                prefix,
+                "--override-channels",
+                "-c",
+                CONDA,
+                *specs,
+            ],
+            f"{CONDA} could not provide {' '.join(specs)}; check the version",
             env={**env, "XDG_CACHE_HOME": str(cache)},
         )

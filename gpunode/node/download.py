@@ -120,7 +120,8 @@ def fetch(job: Job, url: str, target: Path, digest: str | None, token: str | Non
         found = files.checksum(partial, _ALGORITHMS[len(digest)])
         partial.unlink()
         if resumed:  # the part from before may be what was wrong
-            return fetch(job, url, target, digest, token)
+            fetch(job, url, target, digest, token)
+            return
         raise StepError(
             f"{shown(url)} has the checksum {found}, not {digest}; check the address and sha256"
         )
@@ -136,7 +137,8 @@ def _complete(job: Job, url: str, partial: Path, token: str | None) -> None:
     while True:
         try:
             with open_url(url, token, _size(partial)) as response:
-                with partial.open("ab" if response.status == 206 else "wb") as file:
+                mode = "ab" if response.status == 206 else "wb"
+                with partial.open(mode) as file:
                     _receive(job, response, file, partial)
             return
         except SourceUnavailable as error:

@@ -1,4 +1,4 @@
-"""Atomic writes and checksums. The operator's side uses these too, so nothing here is POSIX-only."""
+"""Atomic writes and checksums. The operator's side uses them too, so none is POSIX-only."""
 
 from __future__ import annotations
 

@@ -42,7 +42,9 @@ def wait_for_apt(job: Job) -> None:
 def install(job: Job, names: Sequence[str]) -> None:
     """Install packages, given by their Debian names."""
     if not can_install(job):
-        raise StepError(f"this host lacks {', '.join(names)}; ask its administrator to install that")
+        raise StepError(
+            f"this host lacks {', '.join(names)}; ask its administrator to install that"
+        )
     job.note(f"installing {', '.join(names)}")
     failure = f"could not install {', '.join(names)}"
     with job.exclusively("packages"):

@@ -26,11 +26,16 @@ def _matcher(route: str) -> Json:
     method, _, path = route.rpartition(" ")
     exact = re.escape(path.rstrip("*")) + (".*" if path.endswith("*") else r"(\?.*)?")
     # `path` sees the cleaned path and the pattern the raw one. The engine may go by either.
-    matcher: Json = {"path": [path], "vars_regexp": {"{http.request.uri}": {"pattern": f"^{exact}$"}}}
+    matcher: Json = {
+        "path": [path],
+        "vars_regexp": {"{http.request.uri}": {"pattern": f"^{exact}$"}},
+    }
     return {**matcher, "method": [method]} if method else matcher
 
 
-def configuration(port: int, engine_port: int, routes: list[str], keys: list[str]) -> tuple[str, str]:
+def configuration(
+    port: int, engine_port: int, routes: list[str], keys: list[str]
+) -> tuple[str, str]:
     """The file's text, and the revision that a proxy running it names when it refuses."""
     revision = files.fingerprint([port, engine_port, routes, sorted(keys)])
     engine = f"127.0.0.1:{engine_port}"
@@ -50,7 +55,9 @@ def configuration(port: int, engine_port: int, routes: list[str], keys: list[str
         "routes": [
             {
                 "match": [{"not": [{"header": {"Authorization": accepted}}]}],
-                "handle": [_refusal(401, "a valid API key is needed", "invalid_api_key", challenge)],
+                "handle": [
+                    _refusal(401, "a valid API key is needed", "invalid_api_key", challenge)
+                ],
             },
             {"match": [_matcher(route) for route in routes], "handle": [forward]},
             {"handle": [_refusal(403, "this route is not in access.routes", "forbidden", {})]},

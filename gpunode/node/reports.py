@@ -30,7 +30,9 @@ def _state(stored: StepFiles) -> Json:
 
 
 def _matches(source: str, wanted: list[str]) -> bool:
-    return not wanted or any(name in (source, *source.split(".", 1), *source.split(".", 2)) for name in wanted)
+    return not wanted or any(
+        name in (source, *source.split(".", 1), *source.split(".", 2)) for name in wanted
+    )
 
 
 def stream_logs(layout: Layout, wanted: list[str], count: int, follow: bool, emit: Emit) -> None:

@@ -55,7 +55,9 @@ def _stop_on_signals(seconds: float) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: None)
         signal.alarm(0)
         if number == signal.SIGALRM:
-            raise Stopped(f"it did not finish in {seconds:g} s; raise timeouts.step if it needs more")
+            raise Stopped(
+                f"it did not finish in {seconds:g} s; raise timeouts.step if it needs more"
+            )
         raise Stopped("it was stopped on the node")
 
     signal.signal(signal.SIGALRM, stop)

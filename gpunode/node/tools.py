@@ -12,8 +12,9 @@ from pathlib import Path
 from gpunode.node import Json, archives, conda, files
 from gpunode.node.errors import SourceUnavailable
 from gpunode.node.explain import run_once
-from gpunode.node.job import Job
+from gpunode.node.job import Command, Job
 from gpunode.node.layout import Layout
+from gpunode.node.registries import CONDA
 from gpunode.node.releases import Release, for_architecture
 
 SUPERVISOR = "supervisor==4.3.0"
@@ -64,7 +65,7 @@ def caddy(job: Job, settings: Json) -> Path:
             unpack_release(job, release.fetch(name, f"caddy_{version}_checksums.txt"), folder)
             binary = folder / "caddy"
         except SourceUnavailable as error:
-            job.note(f"{error}; taking Caddy from {conda.CHANNEL}")
+            job.note(f"{error}; taking Caddy from {CONDA}")
             conda.create(job, folder, [f"caddy=={version}"])
             binary = folder / "bin" / "caddy"
         run_once(job, [binary, "version"])
@@ -84,9 +85,10 @@ def uv(job: Job) -> Path:
             archive = Release(job, "astral-sh/uv", version, settings).fetch(name, f"{name}.sha256")
             unpack_release(job, archive, binary.parent, strip=1)
         except SourceUnavailable as error:
-            job.note(f"{error}; taking uv from PyPI or {conda.CHANNEL}")
-            pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--target", folder]
-            if not importlib.util.find_spec("pip") or job.attempt([*pip, f"uv=={version}"]).status:
+            job.note(f"{error}; taking uv from PyPI or {CONDA}")
+            pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--target"]
+            command: Command = [*pip, folder, f"uv=={version}"]
+            if not importlib.util.find_spec("pip") or job.attempt(command).status:
                 conda.create(job, folder, [f"uv=={version}"])
         run_once(job, [binary, "--version"])
         return binary
@@ -109,8 +111,9 @@ def python_package(job: Job, requirement: str) -> Path:
             env["SSL_CERT_FILE"] = bundle
         if index := os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL"):
             env["UV_DEFAULT_INDEX"] = index
-        command = [uv(job), "pip", "install", "--python", sys.executable, "--target", folder]
-        job.run([*command, requirement], f"could not install {requirement} from PyPI", env=env)
+        options = ["--python", sys.executable, "--target", str(folder), requirement]
+        command: Command = [uv(job), "pip", "install", *options]
+        job.run(command, f"could not install {requirement} from PyPI", env=env)
         return folder / requirement.partition("==")[0] / "__init__.py"
 
     ensure(job, folder, install)

@@ -38,7 +38,9 @@ def custom_steps(
     plans = {}
     for name, step in group.steps.items():
         path = ["groups", group_name, "steps", name]
-        params = step.model_dump(include={"run", "python", "check", "remove", "sudo"}, exclude_defaults=True)
+        params = step.model_dump(
+            include={"run", "python", "check", "remove", "sudo"}, exclude_defaults=True
+        )
         context = {}
         if env := {**variables, **step.env}:
             params["env"] = env
@@ -49,7 +51,9 @@ def custom_steps(
             try:
                 params["upload"] = uploads.describe(step.upload, setting.folder)
             except OSError as error:
-                problems.add([*path, "upload", "from"], f"{error.filename}: {error.strerror}; correct it")
+                problems.add(
+                    [*path, "upload", "from"], f"{error.filename}: {error.strerror}; correct it"
+                )
         secrets = {
             variable: secret_named(secret, stack, [*path, "secrets", variable], problems)
             for variable, secret in step.secrets.items()
@@ -66,5 +70,7 @@ def custom_steps(
         return [plans[name] for name in order.static_order() if name in plans]
     except graphlib.CycleError as error:
         circle = " > ".join(name.removeprefix("step.") for name in error.args[1])
-        problems.add(["groups", group_name, "steps"], f"wait for each other ({circle}); change after")
+        problems.add(
+            ["groups", group_name, "steps"], f"wait for each other ({circle}); change after"
+        )
         return []

@@ -116,7 +116,9 @@ def _refuse_doubles(drafts: list[_Draft], problems: Problems) -> None:
     places: dict[object, _Draft] = {}
     for draft in drafts:
         if (first := names.setdefault(draft.name.lower(), draft)) is not draft:
-            problems.add(draft.path, f"{draft.name} is also a node of {first.group_name}; rename one")
+            problems.add(
+                draft.path, f"{draft.name} is also a node of {first.group_name}; rename one"
+            )
         elif address := draft.host.address:
             _, host, port = parse_destination(address)
             place = (host.lower(), port or 22, draft.host.jump, draft.host.ssh_config)
@@ -209,7 +211,9 @@ def _plan_node(draft: _Draft, stack: Stack, setting: Setting, problems: Problems
         "github": setting.github,
         "github_api": setting.github_api,
         "hub": setting.hub,
-        "tools": {name: tool_settings(name, getattr(stack.tools, name)) for name in ("uv", "micromamba")},
+        "tools": {
+            name: tool_settings(name, getattr(stack.tools, name)) for name in ("uv", "micromamba")
+        },
         "nvidia_smi": needs.nvidia_smi,
         "start_at_boot": not draft.is_local,
     }

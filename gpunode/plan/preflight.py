@@ -72,11 +72,17 @@ def _sudo(situation: Situation) -> Verdicts:
     if situation.facts["layout"]["kind"] != "user":
         yield "ok", "runs as root", ""
     elif situation.needs.sudo or (problem and situation.has_password):
-        yield "fail", problem or "this node was set up without sudo", (
-            fix if problem else "write sudo: true for the host, which sets it up again"
+        yield (
+            "fail",
+            problem or "this node was set up without sudo",
+            (fix if problem else "write sudo: true for the host, which sets it up again"),
         )
     elif problem:
-        yield "warn", f"{problem}, so all goes under the user's home", f"{fix}, or write sudo: false"
+        yield (
+            "warn",
+            f"{problem}, so all goes under the user's home",
+            f"{fix}, or write sudo: false",
+        )
     else:
         yield "ok", "not used", ""
 
@@ -84,9 +90,10 @@ def _sudo(situation: Situation) -> Verdicts:
 def _owner(situation: Situation) -> Verdicts:
     found, wanted = situation.facts["owner"], situation.owner
     if found and found["token"] != wanted["token"]:
+        stack = f"{found['project']}/{found['stack']}"
         yield (
             "fail",
-            f"the host is the node {found['node']} of the stack {found['project']}/{found['stack']}",
+            f"the host is the node {found['node']} of the stack {stack}",
             "destroy that stack, or if its state is lost, take over with preflight.ignore: [owner]",
         )
     elif found and found["node"] != wanted["node"] and situation.is_node(found["node"]):
@@ -102,7 +109,11 @@ def _disk(situation: Situation) -> Verdicts:
     if software < max(needs.software_gb, _LEAST_GB):
         # On a host that is ours already, much of it may be installed.
         level: Level = "warn" if situation.facts["owner"] and software >= _LEAST_GB else "fail"
-        yield level, f"{text}, and {max(needs.software_gb, _LEAST_GB):g} are needed", "free some space"
+        yield (
+            level,
+            f"{text}, and {max(needs.software_gb, _LEAST_GB):g} are needed",
+            "free some space",
+        )
     else:
         yield "ok", text, ""
     if needs.ports and models < _FEW_MODEL_GB:
@@ -172,7 +183,11 @@ def _boot(situation: Situation) -> Verdicts:
     if not situation.needs.start_at_boot:
         yield "ok", "nothing is started at boot", ""
     elif facts["layout"]["kind"] == "user" and "crontab" not in facts["programs"]:
-        yield "warn", "without cron nothing starts at boot", "install cron, or run pulumi up after one"
+        yield (
+            "warn",
+            "without cron nothing starts at boot",
+            "install cron, or run pulumi up after one",
+        )
     else:
         yield "ok", "services start at boot", ""
 

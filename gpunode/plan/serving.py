@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from gpunode.node import Json
-from gpunode.plan.engines import RULES, EngineRules
 from gpunode.node.registries import CONDA, PYPI
+from gpunode.plan.engines import RULES, EngineRules
 from gpunode.plan.needs import Source, origin
 from gpunode.plan.nodes import StepPlan
 from gpunode.plan.setting import Setting, tool_settings
@@ -58,16 +58,26 @@ def resolve_engine(
 
 
 def engine_steps(
-    engine: ResolvedEngine, port: int, engine_port: int, group: Group, stack: Stack, setting: Setting
+    engine: ResolvedEngine,
+    port: int,
+    engine_port: int,
+    group: Group,
+    stack: Stack,
+    setting: Setting,
 ) -> list[StepPlan]:
     spec, name = engine.spec, engine.name
     identity = {"name": name, "type": spec.type}
     software = {"install": engine.install, "caddy": tool_settings("caddy", stack.tools.caddy)}
-    models = {"models": engine.models, **group.model_dump(include={"models_dir"}, exclude_none=True)}
+    models = {
+        "models": engine.models,
+        **group.model_dump(include={"models_dir"}, exclude_none=True),
+    }
     token = stack.hf_token or setting.environment.get("HF_TOKEN")
     needs_token = token and any("hf" in model for model in engine.models)
     serving = {
-        **spec.model_dump(include={"context", "device", "gpu_ids", "partial_offload", "args", "env"}),
+        **spec.model_dump(
+            include={"context", "device", "gpu_ids", "partial_offload", "args", "env"}
+        ),
         "port": port,
         "engine_port": engine_port,
         "routes": sorted({*engine.rules.ROUTES, *group.access.routes}),
@@ -103,6 +113,8 @@ def download_sources(engines: list[ResolvedEngine], stack: Stack, setting: Setti
     if any(CONDA in source.places for source in found):
         place = origin(stack.tools.micromamba.url or setting.github)
         found.append(Source(what="micromamba", places=[place], unless="micromamba"))
-    found.append(Source(what="Caddy", places=[origin(stack.tools.caddy.url or setting.github), CONDA]))
+    found.append(
+        Source(what="Caddy", places=[origin(stack.tools.caddy.url or setting.github), CONDA])
+    )
     found.append(Source(what="supervisor", places=[PYPI], unless="systemd"))
     return [source for index, source in enumerate(found) if source not in found[:index]]

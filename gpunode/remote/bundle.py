@@ -14,5 +14,7 @@ def archive() -> bytes:
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.writestr("gpunode/__init__.py", "")
         for path in sorted(folder.rglob("*.py")):
-            bundle.writestr(f"gpunode/node/{path.relative_to(folder).as_posix()}", path.read_bytes())
+            bundle.writestr(
+                f"gpunode/node/{path.relative_to(folder).as_posix()}", path.read_bytes()
+            )
     return buffer.getvalue()

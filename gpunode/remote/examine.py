@@ -43,7 +43,11 @@ def operator_micromamba() -> str | None:
 
 
 def local_layout(folder: str) -> Json:
-    return {"kind": "user", "root": str(Path(folder, "node")), "models": str(Path(folder, "models"))}
+    return {
+        "kind": "user",
+        "root": str(Path(folder, "node")),
+        "models": str(Path(folder, "models")),
+    }
 
 
 def examine(
@@ -108,4 +112,6 @@ def examine(
         "ssh": {"port": hop.port, "user": hop.user, "host_key": link.host_keys[-1]},
         "gpus": facts["gpus"],
     }
-    return Report(connection.model_copy(update={"layout": facts["layout"]}), summary, judge(situation))
+    return Report(
+        connection.model_copy(update={"layout": facts["layout"]}), summary, judge(situation)
+    )

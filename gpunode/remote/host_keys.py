@@ -50,7 +50,9 @@ class Expectation:
                     f"run ssh-keygen -R '{hop.known_as}'"
                 )
         elif hop.must_be_known:
-            raise WrongHostKey(f"{shown} is unknown, and StrictHostKeyChecking is on; add it to known_hosts")
+            raise WrongHostKey(
+                f"{shown} is unknown, and StrictHostKeyChecking is on; add it to known_hosts"
+            )
 
 
 def _known_hosts_entries(hop: Hop) -> list[list[str]]:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import paramiko
 from paramiko.agent import AgentSSH
+from paramiko.pkey import UnknownKeyType
 
 from gpunode.plan.login import Login
 from gpunode.remote.errors import NoLogin
 from gpunode.remote.route import Hop
 
-_UNUSABLE = (OSError, ValueError, TypeError, paramiko.SSHException, paramiko.UnknownKeyType)
+_UNUSABLE = (OSError, ValueError, TypeError, paramiko.SSHException, UnknownKeyType)
 
 
 class _AgentAt(AgentSSH):

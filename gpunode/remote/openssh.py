@@ -53,7 +53,12 @@ def command(login: Login, options: list[str]) -> Iterator[list[str]]:
             pinned = folder / f"hop{number}"
             files.write(pinned, f"* {pin}\n" if pin else "")
             lines += _entry(number, hop, own_key, [pinned] if pin else [pinned, *hop.known_hosts])
-        lines += ["Host *", "StrictHostKeyChecking yes", "UpdateHostKeys no", "ServerAliveInterval 15"]
+        lines += [
+            "Host *",
+            "StrictHostKeyChecking yes",
+            "UpdateHostKeys no",
+            "ServerAliveInterval 15",
+        ]
         lines += [f"GlobalKnownHostsFile {os.devnull}", "PreferredAuthentications publickey"]
         files.write(folder / "config", "\n".join(lines) + "\n", 0o600)
         yield ["ssh", "-F", str(folder / "config"), *options, f"hop{len(hops) - 1}"]

@@ -83,7 +83,9 @@ def session(connection: Connection, retry: bool = True) -> Session:
 
 def _local_environment() -> dict[str, str]:
     settings = Path.home() / ".condarc"
-    passed = {name: value for name, value in os.environ.items() if _LOCAL_ENVIRONMENT.fullmatch(name)}
+    passed = {
+        name: value for name, value in os.environ.items() if _LOCAL_ENVIRONMENT.fullmatch(name)
+    }
     return {**({"CONDARC": str(settings)} if settings.exists() else {}), **passed}
 
 

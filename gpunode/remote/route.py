@@ -109,7 +109,10 @@ def _hop(address: str, options: Options, key_file: str | None) -> Hop:
         host=host,
         port=port,
         user=user,
-        key_files=(*([Path(key_file).expanduser()] if key_file else []), *paths(options["identityfile"])),
+        key_files=(
+            *([Path(key_file).expanduser()] if key_file else []),
+            *paths(options["identityfile"]),
+        ),
         certificates=paths(options["certificatefile"]),
         only_key_files=one("identitiesonly") == "yes",
         agent=None if agent in ("", "SSH_AUTH_SOCK") else agent,

@@ -53,7 +53,9 @@ def _look(link: Link) -> dict[str, str]:
     pairs = [line.partition(_MARK)[2].partition("=") for line in lines if _MARK in line]
     if not pairs:
         # As while a host still boots, or when an image tells root to log in as another user.
-        raise Unreachable(f"{link.hops[-1]} runs no command ({' '.join(lines)[:200] or 'no output'})")
+        raise Unreachable(
+            f"{link.hops[-1]} runs no command ({' '.join(lines)[:200] or 'no output'})"
+        )
     return {key: value for key, _, value in pairs}
 
 
@@ -85,13 +87,17 @@ def _sudo_problem(link: Link, login: Login) -> str | None:
     return f"sudo fails ({said[-1] if said else f'exit status {status}'})" if status else None
 
 
-def install_python(link: Link, login: Login, shell: Shell, seconds: float, progress: Progress) -> None:
+def install_python(
+    link: Link, login: Login, shell: Shell, seconds: float, progress: Progress
+) -> None:
     if not shell.privileged:
-        raise NodeError("the host has no Python 3.9 or newer, and we lack sudo; install python3 there")
+        raise NodeError(
+            "the host has no Python 3.9 or newer, and we lack sudo; install python3 there"
+        )
     command, stdin = "sh", _INSTALL_PYTHON
     if shell.use_sudo and login.sudo_password:
         # Whether or not sudo reads the password's line, the shell skips all up to the mark.
-        skip = "while read -r line && [ x$MARK != x\"$line\" ]; do true; done; exec sh"
+        skip = 'while read -r line && [ x$MARK != x"$line" ]; do true; done; exec sh'
         command = f"sudo -S -p '' env MARK={_MARK} sh -c '{skip}'"
         stdin = f"{login.sudo_password}\n{_MARK}\n{stdin}"
     elif shell.use_sudo:

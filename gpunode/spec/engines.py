@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpunode.spec.base import Section
-from gpunode.spec.values import also_written_as, choose
 from gpunode.spec.values import (
     Environment,
     Line,
@@ -17,8 +16,10 @@ from gpunode.spec.values import (
     Url,
     Version,
     Word,
+    also_written_as,
     by_commas,
     by_shell_rules,
+    choose,
     distinct,
     listed,
     matching,
@@ -100,9 +101,7 @@ def _install(value: Any) -> Any:
     return choose(value, _METHODS)
 
 
-ModelEntry = Annotated[
-    Model, also_written_as(Model | str)
-]
+ModelEntry = Annotated[Model, also_written_as(Model | str)]
 
 
 class Engine(Section):

@@ -15,7 +15,9 @@ _PREFIX = "gpunode:"
 _SECRET_KEYS = ("secrets", "hf_token")
 
 
-def read_stack(config: Mapping[str, Any], secret_keys: Collection[str], problems: Problems) -> Stack:
+def read_stack(
+    config: Mapping[str, Any], secret_keys: Collection[str], problems: Problems
+) -> Stack:
     """The parts of the stack that are valid. The rest is reported to `problems`."""
     data = {}
     for full_key, value in config.items():

@@ -8,8 +8,7 @@ from gpunode.errors import suggestion
 from gpunode.spec.addresses import Address, Jumps, parse_destination
 from gpunode.spec.base import Section, is_blank, match
 from gpunode.spec.engines import Engine
-from gpunode.spec.values import also_written_as, choose
-from gpunode.spec.values import Environment, Line, Name, by_commas, one_of
+from gpunode.spec.values import Environment, Line, Name, also_written_as, by_commas, one_of
 
 
 class Discovery(Section):
@@ -52,9 +51,7 @@ class Host(SshOptions):
     """Replaces the group's."""
 
 
-HostEntry = Annotated[
-    Host, also_written_as(Host | str | None)
-]
+HostEntry = Annotated[Host, also_written_as(Host | str | None)]
 
 
 def _named_hosts(value: Any) -> Any:
@@ -79,7 +76,9 @@ class LocalMachine(Section):
     provider: Annotated[Literal["local"], one_of("local")]
 
     def nodes(self, group: str, count: int | None) -> dict[str, Host]:
-        return {f"{group}-{number}": Host(sudo=False) for number in range(1 if count is None else count)}
+        return {
+            f"{group}-{number}": Host(sudo=False) for number in range(1 if count is None else count)
+        }
 
 
 class SshMachine(SshOptions):
@@ -128,7 +127,9 @@ def _machine(value: Any) -> Any:
     if is_blank(written):
         raise ValueError(f"has no provider; add one of: {', '.join(_MACHINES)}")
     if not (provider := match(written, _MACHINES)):
-        raise ValueError(f"the provider {written!r} is not known; {suggestion(str(written), _MACHINES)}")
+        raise ValueError(
+            f"the provider {written!r} is not known; {suggestion(str(written), _MACHINES)}"
+        )
     return _MACHINES[provider].model_validate(value)
 
 

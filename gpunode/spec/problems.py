@@ -48,7 +48,9 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _line(path: KeyPath, text: str) -> str:
-    parts = [f"[{part}]" if isinstance(part, int) else f".{part}" for part in path if part != "[key]"]
+    parts = [
+        f"[{part}]" if isinstance(part, int) else f".{part}" for part in path if part != "[key]"
+    ]
     return f"gpunode:{''.join(parts).removeprefix('.')}: {text}"
 
 

@@ -9,7 +9,6 @@ from gpunode.spec.base import Section
 from gpunode.spec.engines import Engine
 from gpunode.spec.machines import Discovery, Machine
 from gpunode.spec.steps import StepEntry
-from gpunode.spec.values import also_written_as, choose
 from gpunode.spec.values import (
     Duration,
     Environment,
@@ -24,6 +23,7 @@ from gpunode.spec.values import (
     Version,
     Whole,
     Word,
+    also_written_as,
     by_commas,
     listed,
     one_of,
@@ -81,11 +81,11 @@ class Access(Section):
 class Timeouts(Section):
     """Deadlines, such as `90s`, `20m` or `1h30m`."""
 
-    boot: Duration = Field("20m", validate_default=True)  # type: ignore[assignment]
+    boot: Duration = Field("20m", validate_default=True)
     """For a machine's first boot to end, and for installing Python."""
     ssh: Duration | None = None
     """For a login, also after a lost connection: `1m` by default, and `5m` on a new machine."""
-    step: Duration = Field("60m", validate_default=True)  # type: ignore[assignment]
+    step: Duration = Field("60m", validate_default=True)
     """For each step."""
 
 
@@ -119,9 +119,7 @@ class Group(Section):
     """The engines on each node."""
     models_dir: NodePath | None = None
     """Where the models are kept; see [hosts](hosts.md#files)."""
-    access: Annotated[
-        Access, also_written_as(Access | str)
-    ] = Access()
+    access: Annotated[Access, also_written_as(Access | str)] = Access()
     """How clients reach the endpoints."""
     steps: dict[Name, StepEntry] = {}
     """Steps of your own."""

@@ -5,8 +5,17 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from gpunode.spec.base import Section
-from gpunode.spec.values import also_written_as, choose
-from gpunode.spec.values import Environment, Line, Mode, Name, Names, Script, VariableName, by_commas
+from gpunode.spec.values import (
+    Environment,
+    Line,
+    Mode,
+    Name,
+    Names,
+    Script,
+    VariableName,
+    also_written_as,
+    by_commas,
+)
 
 
 class Upload(Section):

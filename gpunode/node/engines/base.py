@@ -43,7 +43,9 @@ class Engine(abc.ABC):
         if settings["method"] == "path":
             found = shutil.which(Path(settings["path"]).expanduser())
             if not found:
-                raise StepError(f"{settings['path']} is no program on the node; correct install.path")
+                raise StepError(
+                    f"{settings['path']} is no program on the node; correct install.path"
+                )
             return Path(found).absolute()
         if settings["method"] == "conda":
             conda.create(self.job, self.installation, settings["packages"])

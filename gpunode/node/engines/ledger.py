@@ -29,7 +29,9 @@ class Ledger:
         return dict(files.read_json(self._path).get(section, {}))
 
     def write(self, entries: Json, section: str = "models") -> None:
-        files.write_json(self._path, {**files.read_json(self._path), "format": FORMAT, section: entries})
+        files.write_json(
+            self._path, {**files.read_json(self._path), "format": FORMAT, section: entries}
+        )
 
     def entry(self, model: Json) -> Json:
         return dict(self.read().get(source_id(model), {}))

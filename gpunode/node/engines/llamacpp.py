@@ -36,7 +36,10 @@ class LlamaCpp(Engine):
         return install(self.job, settings, self.installation)
 
     def has(self, model: Json) -> bool:
-        folder, stamps = self.download_folder(source_id(model)), self.ledger.entry(model).get("files")
+        folder, stamps = (
+            self.download_folder(source_id(model)),
+            self.ledger.entry(model).get("files"),
+        )
         return stamps is not None and all(files.stamp(folder / n) == s for n, s in stamps.items())
 
     def add_models(self) -> None:

@@ -25,7 +25,9 @@ def choose_cuda_assets(names: list[str], architecture: str, gpus: list[Json]) ->
     """The newest CUDA build that the GPUs can run, then its runtime libraries."""
     builds = {}
     for name in names:
-        if match := re.fullmatch(rf"llama-.*-ubuntu-cuda-(\d+)\.(\d+)-{architecture}\.tar\.gz", name):
+        if match := re.fullmatch(
+            rf"llama-.*-ubuntu-cuda-(\d+)\.(\d+)-{architecture}\.tar\.gz", name
+        ):
             builds[int(match[1]), int(match[2])] = name
 
     def runs(major: int, gpu: Json) -> bool:
@@ -66,7 +68,9 @@ def from_release(job: Job, settings: Json, folder: Path) -> Path:
             archive = release.fetch_verified(name, digests.get(name))
             tools.unpack_release(job, archive, folder, strip=1)
     except SourceUnavailable as error:
-        raise StepError(f"{error}; check version, set url and sha256, or use install: conda") from None
+        raise StepError(
+            f"{error}; check version, set url and sha256, or use install: conda"
+        ) from None
     if not ctypes.util.find_library("gomp") and packages.can_install(job):
         packages.install(job, ["libgomp1"])
     return next(folder.rglob("llama-server"), folder / "llama-server")
@@ -80,7 +84,9 @@ def from_source(job: Job, settings: Json, folder: Path) -> Path:
     if settings["cuda"]:
         nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
         if not nvcc:
-            raise StepError("a CUDA build needs nvcc; install the CUDA toolkit, or use install: release")
+            raise StepError(
+                "a CUDA build needs nvcc; install the CUDA toolkit, or use install: release"
+            )
         options.append(f"-DCMAKE_CUDA_COMPILER={nvcc}")
     if missing := [name for program, name in _BUILD_TOOLS.items() if not shutil.which(program)]:
         packages.install(job, missing)

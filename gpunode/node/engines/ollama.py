@@ -152,7 +152,9 @@ class Ollama(Engine):
     def embeds(self, model: Json) -> bool:
         if "embedding" in model:
             return bool(model["embedding"])
-        return "embedding" in self._call("/api/show", {"model": model["name"]}).get("capabilities", [])
+        return "embedding" in self._call("/api/show", {"model": model["name"]}).get(
+            "capabilities", []
+        )
 
     def gpu_share(self, model: Json, log: list[str]) -> float:
         loaded = self._call("/api/ps").get("models") or []

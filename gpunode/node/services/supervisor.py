@@ -91,12 +91,12 @@ class Supervisor(Manager):
 
     def _start(self, job: Job) -> None:
         package = tools.python_package(job, tools.SUPERVISOR)
-        start = "import sys; sys.path[0:0] = [sys.argv.pop(1)]; from supervisor.supervisord import *"
+        start = (
+            "import sys; sys.path[0:0] = [sys.argv.pop(1)]; from supervisor.supervisord import *"
+        )
         command = [sys.executable, "-I", "-c", f"{start}; main()", str(package)]
         script = f"cd {shlex.quote(str(self.layout.services))} || exit\n"
-        files.write(
-            self._start_script, f"{script}exec {shlex.join(command)} -c supervisord.conf\n"
-        )
+        files.write(self._start_script, f"{script}exec {shlex.join(command)} -c supervisord.conf\n")
         boot.add(job, self._start_script)
         if self._call("getPID") is None:
             mark = {processes.MARK: processes.mark(self.layout, "supervisord")}
@@ -165,4 +165,6 @@ class Supervisor(Manager):
     def uninstall(self, job: Job) -> None:
         boot.remove(job, self._start_script)
         if self._call("shutdown"):
-            processes.wait_until(lambda: not (self.layout.services / "supervisord.pid").exists(), 20)
+            processes.wait_until(
+                lambda: not (self.layout.services / "supervisord.pid").exists(), 20
+            )

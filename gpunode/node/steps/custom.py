@@ -23,7 +23,9 @@ def _account(job: Job) -> pwd.struct_passwd:
     if not job.params.get("sudo"):
         return login_account()
     if os.geteuid() != 0:
-        raise StepError("it asks for sudo, which gpunode lacks here; set sudo_password, or drop sudo")
+        raise StepError(
+            "it asks for sudo, which gpunode lacks here; set sudo_password, or drop sudo"
+        )
     return pwd.getpwuid(0)
 
 
@@ -93,7 +95,9 @@ def apply(job: Job) -> Json:
         key = "run" if "run" in job.params else "python"
         status, tail = _execute(job, key)
         if status:
-            raise StepError(f"its script ended with status {status}; mend it and run pulumi up", tail)
+            raise StepError(
+                f"its script ended with status {status}; mend it and run pulumi up", tail
+            )
         job.memory["acted"] = True
     if "check" in job.params and not _check_passes(job):
         raise StepError("its check still fails after it ran; make the two agree")
@@ -123,9 +127,9 @@ def _upload(job: Job) -> None:
                 new.mkdir()
                 if owner:
                     os.chown(new, *owner, follow_symlinks=False)
-        with files.replacing(path, int(file["mode"], 8), owner) as target:
-            with sources[path].open("rb") as source:
-                shutil.copyfileobj(source, target)
+        mode = int(file["mode"], 8)
+        with files.replacing(path, mode, owner) as target, sources[path].open("rb") as source:
+            shutil.copyfileobj(source, target)
         job.memory["acted"] = True
     for used in set(sources.values()):
         used.unlink()
@@ -158,5 +162,7 @@ def remove(job: Job) -> None:
         else:
             status, tail = _execute(job, "remove")
             if status:
-                raise StepError(f"its remove ended with status {status}; mend it with pulumi up", tail)
+                raise StepError(
+                    f"its remove ended with status {status}; mend it with pulumi up", tail
+                )
     _remove_created(job, keep=set())

@@ -16,7 +16,9 @@ def check(job: Job) -> list[str]:
     }
     if job.layout.kind != "systemd":
         folders["supervisor"] = tools.package_folder(job.layout, tools.SUPERVISOR)
-    return [f"{name} is missing or was changed" for name, f in folders.items() if not tools.installed(f)]
+    return [
+        f"{name} is missing or was changed" for name, f in folders.items() if not tools.installed(f)
+    ]
 
 
 def apply(job: Job) -> Json:

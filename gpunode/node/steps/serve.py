@@ -158,7 +158,11 @@ def apply(job: Job) -> Json:
     figures = job.record.get("result", {}).get("tests", {})
     # A run that was cut off may have switched without testing.
     untested = job.layout.steps / job.name / "untested"
-    if untested.exists() or not job.record or _serving(job.record["params"]) != _serving(job.params):
+    if (
+        untested.exists()
+        or not job.record
+        or _serving(job.record["params"]) != _serving(job.params)
+    ):
         figures = {}
     untested.touch()
     try:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from gpunode.node import Json
-from gpunode.plan.engines.base import OPENAI_ROUTES, Build, EngineRules, Refusals
 from gpunode.node.registries import PYPI
+from gpunode.plan.engines.base import OPENAI_ROUTES, Build, EngineRules, Refusals
 from gpunode.plan.needs import Source
 from gpunode.plan.setting import Setting
 from gpunode.spec.engines import Engine, Model
@@ -74,7 +74,8 @@ class Ollama(EngineRules):
         source = model.get("ollama") or model["name"]
         if _parsed(source) and source.endswith(".gguf"):
             raise ValueError("a file needs a checksum; write {url: ..., sha256: ...}")
-        return {**model, "ollama": source, "name": model.get("name", source).rpartition("://")[2]}
+        name: str = model.get("name") or source
+        return {**model, "ollama": source, "name": name.rpartition("://")[2]}
 
     def sources(self, install: Json, models: list[Json], setting: Setting) -> Iterator[Source]:
         yield from super().sources(install, models, setting)

@@ -1,0 +1,89 @@
+"""`gpunode chat`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+
+import httpx
+
+from gpunode.cli import endpoints
+from gpunode.cli.state import State
+from gpunode.errors import GpunodeError
+from gpunode.node import Json
+from gpunode.plan.nodes import endpoint_url
+from gpunode.remote.tunnel import Tunnel
+
+_SILENCE_SECONDS = 600  # a large model may have to be loaded first
+
+
+def _prompts(given: str) -> Iterator[str]:
+    if given or not sys.stdin.isatty():
+        if not (prompt := given or sys.stdin.read().strip()):
+            raise GpunodeError('there is no prompt; write one, as in gpunode chat "Hello"')
+        yield prompt
+        return
+    with contextlib.suppress(EOFError):
+        while True:
+            if prompt := input("> ").strip():
+                yield prompt
+
+
+def _answer(http: httpx.Client, body: Json) -> Iterator[str]:
+    with http.stream("POST", "chat/completions", json={**body, "stream": True}) as response:
+        if response.status_code != 200:
+            said = response.read().decode(errors="replace").strip()[:300]
+            raise GpunodeError(f"HTTP {response.status_code} {said}; see gpunode status")
+        for line in response.iter_lines():
+            data = line.removeprefix("data:").strip()
+            if data == "[DONE]":
+                return
+            chunk = json.loads(data) if data.startswith("{") else {}
+            if "error" in chunk:
+                raise GpunodeError(f"the model failed: {chunk['error']}; see gpunode logs")
+            for choice in chunk.get("choices") or []:
+                yield (choice.get("delta") or {}).get("content") or ""
+    raise GpunodeError("the answer broke off; see gpunode logs")
+
+
+def _converse(http: httpx.Client, settings: Json, prompts: Iterator[str]) -> None:
+    messages = []
+    for prompt in prompts:
+        messages.append({"role": "user", "content": prompt})
+        parts = []
+        for part in _answer(http, {**settings, "messages": messages}):
+            print(part, end="", flush=True)
+            parts.append(part)
+        print()
+        messages.append({"role": "assistant", "content": "".join(parts)})
+
+
+def talk(
+    state: State,
+    name: str | None,
+    model: str | None,
+    client: str | None,
+    prompt: str,
+    options: Json,
+) -> None:
+    endpoint, node_problems = endpoints.choose(state, name, model), list[str]()
+    if not (model := model or next(iter(endpoint.models), None)):
+        raise GpunodeError(f"{endpoint.names[0]} has no model; add one to the stack file")
+    settings = {key: value for key, value in options.items() if value is not None}
+    headers = {"Authorization": f"Bearer {state.api_key(client)}"}
+    with (
+        Tunnel(endpoint.node.connection, endpoint.port, 0, node_problems.append) as tunnel,
+        httpx.Client(
+            base_url=endpoint_url(tunnel.local_port),
+            headers=headers,
+            timeout=_SILENCE_SECONDS,
+            trust_env=False,  # a proxy must not see the key
+        ) as http,
+    ):
+        try:
+            _converse(http, {**settings, "model": model}, _prompts(prompt))
+        except httpx.HTTPError as error:
+            cause = node_problems[-1] if node_problems else f"no answer ({error})"
+            raise GpunodeError(f"{endpoint.node.name}: {cause}; see gpunode status") from None
+        except GpunodeError as error:
+            raise GpunodeError(f"{endpoint.node.name}: {error}") from None

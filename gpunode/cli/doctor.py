@@ -1,0 +1,79 @@
+"""`gpunode doctor`."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpunode.cli.state import State, select
+from gpunode.errors import GpunodeError
+from gpunode.node import Json
+from gpunode.plan.login import Login, local_folder
+from gpunode.plan.nodes import NodePlan
+from gpunode.plan.preflight import Finding
+from gpunode.plan.setting import Setting
+from gpunode.remote import examine, keys
+
+AT_ONCE = 32
+
+
+@contextlib.contextmanager
+def _way_in(plan: NodePlan, state: State, setting: Setting) -> Iterator[tuple[Login, Json | None]]:
+    """The login that `pulumi up` would use, and the layout that it would keep."""
+    node = state.nodes.get(plan.name)
+    before = node.connection if node and node.host else None
+    if plan.login and before and before.address == plan.login.address:
+        pins = {"host_key": before.host_key, "jump_keys": before.jump_keys}
+        layout = before.layout if before.sudo == plan.login.sudo else None
+        yield plan.login.model_copy(update=pins), layout
+    elif plan.login:
+        yield plan.login, None
+    elif os.name != "posix":
+        raise GpunodeError("provider: local needs a POSIX sshd; use WSL, or provider: ssh")
+    else:
+        from gpunode.remote import sshd
+
+        layout = examine.local_layout(str(setting.folder / local_folder(setting.stack, plan.name)))
+        with tempfile.TemporaryDirectory(prefix="gpunode-") as folder:
+            key = keys.generate().private
+            try:
+                yield Login(address="localhost", local_folder=folder, private_key=key), layout
+            finally:
+                sshd.stop(Path(folder))
+
+
+def findings_of(plan: NodePlan, state: State, setting: Setting, names: set[str]) -> list[Finding]:
+    stack = {"project": setting.project, "stack": setting.stack}
+    owner = {**stack, "node": plan.name, "token": state.token}
+    try:
+        with _way_in(plan, state, setting) as (login, layout):
+            is_node = names.__contains__
+            return examine.examine(login, plan.needs, owner, layout, is_node=is_node).findings
+    except examine.NoPython as error:
+        if error.can_be_installed:
+            fix = "pulumi up installs it, and then runs the other checks"
+            return [Finding("python", "warn", "the host has no Python 3.9 or newer", fix)]
+        return [Finding("python", "fail", error.message)]
+    except GpunodeError as error:
+        return [Finding("ssh", "fail", error.message)]
+
+
+def show(state: State, names: list[str], as_json: bool) -> bool:
+    setting, fleet = state.project.plan()
+    plans = {plan.name: plan for plan in fleet.nodes}
+    chosen = select(plans, names)
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        results = threads.map(lambda plan: findings_of(plan, state, setting, set(plans)), chosen)
+        report = dict(zip((plan.name for plan in chosen), results, strict=True))
+    if as_json:
+        print(json.dumps(report, default=dataclasses.asdict, indent=2))
+    else:
+        for warning in fleet.warnings:
+            print(f"warn  {warning}")
+        for name, findings in report.items():
+            print("\n".join([name, *(f"  {found.level:<4}  {found}" for found in findings)]))
+    return all(found.level != "fail" for findings in report.values() for found in findings)

@@ -1,0 +1,114 @@
+"""The nodes and keys in a stack's state. Unlike the outputs, they are there after a failed `up`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from gpunode.cli.project import Project
+from gpunode.errors import GpunodeError, suggestion
+from gpunode.node import Json
+from gpunode.plan.fleet import natural_order
+from gpunode.plan.login import Connection
+from gpunode.spec import properties
+
+_SECRET_MARK = "4dabf18193072939515e22adb298388d"  # Pulumi's key for a special value
+_DYNAMIC = "pulumi-python:dynamic/gpunode:"
+
+
+def _revealed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_revealed(inner) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    if _SECRET_MARK in value:
+        return _revealed(json.loads(value["plaintext"]) if "plaintext" in value else value["value"])
+    return {key: _revealed(inner) for key, inner in value.items()}
+
+
+@dataclass
+class Node:
+    name: str
+    urn: str
+    group: str = ""
+    provider: str = ""
+    planned: list[str] = field(default_factory=list)  # its steps, as of the last `up`
+    local_ports: dict[str, int] = field(default_factory=dict)
+    host: Json = field(default_factory=dict, repr=False)
+    steps: dict[str, Json] = field(default_factory=dict, repr=False)  # those that have succeeded
+
+    @property
+    def connection(self) -> Connection:
+        if not self.host:
+            raise GpunodeError(f"{self.name} has not passed its preflight; run gpunode doctor")
+        return Connection(**self.host["connection"])
+
+
+class _InGroup(Protocol):
+    @property
+    def group(self) -> str: ...
+
+
+T = TypeVar("T", bound=_InGroup)
+
+
+def select(nodes: Mapping[str, T], names: Sequence[str]) -> list[T]:
+    """`names` are of nodes or of groups. None at all means every node."""
+    known = [*nodes, *(node.group for node in nodes.values())]
+    for name in names:
+        if name not in known:
+            raise GpunodeError(f"there is no node or group {name}; {suggestion(name, known)}")
+    return [node for name, node in nodes.items() if not names or {name, node.group} & {*names}]
+
+
+class State:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.token = ""
+        self.api_keys: dict[str, str] = {}
+        self.nodes: dict[str, Node] = {}
+        for resource in project.resources():
+            if not resource.get("delete"):
+                self._take(resource, properties.unpack(_revealed(resource.get("outputs", {}))))
+        self.nodes = {name: self.nodes[name] for name in sorted(self.nodes, key=natural_order)}
+
+    def _take(self, resource: Json, values: Json) -> None:
+        name, kind = resource["urn"].rpartition("::")[2], resource["type"].removeprefix(_DYNAMIC)
+        if kind == "Identity":
+            self.token = values["token"]
+        elif kind == "ApiKey":
+            self.api_keys[values["client"]] = values["key"]
+        elif kind == "gpunode:index:GpuNode":
+            self.nodes[name] = Node(
+                name,
+                resource["urn"],
+                values.get("group", ""),
+                values.get("provider", ""),
+                values.get("steps", []),
+                values.get("local_ports", {}),
+            )
+        elif kind == "Host" and name in self.nodes:
+            self.nodes[name].host = values
+        elif kind == "Step" and values["node"] in self.nodes:
+            self.nodes[values["node"]].steps[values["name"]] = values
+
+    def select(self, names: Sequence[str]) -> list[Node]:
+        if not self.nodes:
+            raise GpunodeError(
+                "the stack has no nodes; run pulumi up, or name another with --stack"
+            )
+        return select(self.nodes, names)
+
+    def node(self, name: str | None) -> Node:
+        found = [self.nodes[name]] if name in self.nodes else self.select([name] if name else [])
+        if len(found) > 1:
+            raise GpunodeError(f"name one node of: {', '.join(node.name for node in found)}")
+        return found[0]
+
+    def api_key(self, client: str | None) -> str:
+        if client is None:
+            client = next(iter(self.api_keys)) if len(self.api_keys) == 1 else "default"
+        if client not in self.api_keys:
+            fix = suggestion(client, self.api_keys)
+            raise GpunodeError(f"there is no client {client} for --client; {fix}")
+        return self.api_keys[client]

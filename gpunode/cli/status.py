@@ -1,0 +1,100 @@
+"""`gpunode status`. It asks the nodes, so it is right during an `up` and after a failed one."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from gpunode.cli import doctor
+from gpunode.cli.state import Node, State
+from gpunode.errors import GpunodeError
+from gpunode.node import Json
+from gpunode.plan.fleet import FleetPlan
+from gpunode.plan.nodes import endpoint_url
+from gpunode.plan.setting import Setting
+from gpunode.remote import pool
+
+_GO_ON = "run pulumi up"
+
+
+@dataclass(frozen=True)
+class Status:
+    stage: str  # host, a step's name, or done
+    status: str  # ready, working, waiting, failed or unreachable
+    failure: str | None = None
+    urls: dict[str, str] = field(default_factory=dict)  # of the engines that serve
+
+
+def judge(node: Node, steps: Json) -> Status:
+    """`steps` is the node's own account of them."""
+    urls = {
+        engine: endpoint_url(port)
+        for engine, port in node.local_ports.items()
+        if (name := f"serve.{engine}") in node.steps and name in steps and not steps[name]["drift"]
+    }
+    known = {name: steps[name] for name in node.planned if name in steps}
+    if running := [name for name, step in known.items() if step["running"]]:
+        return Status(", ".join(running), "working", None, urls)
+    if failed := [name for name, step in known.items() if step["failure"]]:
+        last = max(failed, key=lambda name: known[name]["started"] or 0)
+        return Status(last, "failed", known[last]["failure"], urls)
+    for name in node.planned:
+        if name not in known or name not in node.steps:
+            return Status(name, "waiting", None, urls)
+        if drift := known[name]["drift"]:
+            return Status(name, "failed", "; ".join([*drift, _GO_ON]), urls)
+    return Status("done", "ready", None, urls)
+
+
+def _status(node: Node, state: State, plan: Callable[[], tuple[Setting, FleetPlan]]) -> Status:
+    if node.host:
+        connection = node.connection
+        try:
+            steps = pool.session(connection).call("step_states", layout=connection.layout)
+        except GpunodeError as error:
+            return Status("host", "unreachable", error.message)
+        return judge(node, steps)
+    # A host that was not admitted holds no record of why, so the checks are run again.
+    setting, fleet = plan()
+    plans = {planned.name: planned for planned in fleet.nodes}
+    findings = (
+        doctor.findings_of(plans[node.name], state, setting, set(plans))
+        if node.name in plans
+        else []
+    )
+    if failures := [found for found in findings if found.level == "fail"]:
+        status = "unreachable" if failures[0].check == "ssh" else "failed"
+        return Status("host", status, "; ".join(map(str, failures)))
+    return Status("host", "waiting")
+
+
+def show(state: State, names: list[str], as_json: bool) -> bool:
+    nodes, plan = state.select(names), functools.cache(state.project.plan)
+    if not all(node.host for node in nodes):
+        plan()
+    with ThreadPoolExecutor(doctor.AT_ONCE) as threads:
+        results = threads.map(lambda node: _status(node, state, plan), nodes)
+        report = dict(zip((node.name for node in nodes), results, strict=True))
+    if as_json:
+        print(json.dumps(report, default=dataclasses.asdict, indent=2))
+    else:
+        _print(report)
+    return all(entry.status == "ready" for entry in report.values())
+
+
+def _print(report: dict[str, Status]) -> None:
+    columns = (Column(title, overflow="fold") for title in ("NODE", "STATUS", "STAGE", "SERVES"))
+    table = Table(*columns, box=None, pad_edge=False)
+    for name, entry in report.items():
+        urls = "\n".join(f"{engine} {url}" for engine, url in entry.urls.items())
+        table.add_row(*map(Text, (name, entry.status, entry.stage, urls)))
+    Console().print(table)
+    for name, entry in report.items():
+        if entry.failure:
+            print(f"\n{name}: {entry.stage}: {entry.failure}")
