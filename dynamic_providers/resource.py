@@ -31,7 +31,8 @@ class StoredResource(dynamic.Resource):
         if "context" in props:  # such a resource reports on its own row
             token = f"pulumi-python:{self._resource_type_name}"
             urn = pulumi.create_urn(name, token, opts.parent if opts else None)
-            props["context"] = {**props["context"], "urn": urn}
+            # Only its value: the Output would make the resource depend on its own parent.
+            props["context"] = {**props["context"], "urn": pulumi.Output.from_input(urn.future())}
         outputs = dict.fromkeys((*lifecycle.OUTPUTS, *lifecycle.SECRET_OUTPUTS))
         hidden = pulumi.ResourceOptions(additional_secret_outputs=[*lifecycle.SECRET_OUTPUTS])
         options = pulumi.ResourceOptions.merge(opts, hidden)
