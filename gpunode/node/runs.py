@@ -29,7 +29,10 @@ def check(stored: StepFiles, step: Json) -> list[str]:
         return ["it has not run on this machine"]
     if job.record["fingerprint"] != request_fingerprint(step):
         return ["the node holds other settings"]
-    return [job.mask(drift) for drift in steps.code_of(step["kind"]).check(job)]
+    drift = [job.mask(text) for text in steps.code_of(step["kind"]).check(job)]
+    # As after a bad change was taken back: one more run clears the failure from `status`.
+    failed = "result" not in stored.last_run().get("outcome", {})
+    return drift or (["its last run did not succeed"] if failed else [])
 
 
 def start_or_join(

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.downloads import Downloads
+from tests.support.hosts import BRIDGE, Hosts, rig
+from tests.support.stacks import Stack
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+for name in ("SSH_AUTH_SOCK", "HF_TOKEN"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def rig_image():
+    if os.geteuid() != 0:
+        if os.environ.get("CI"):
+            pytest.fail("in CI the tests must run as root, for their hosts")
+        pytest.skip("needs root, to start hosts with systemd-nspawn")
+    rig("image")
+    rig("down")  # what a killed run left
+    yield
+    rig("down")
+
+
+@pytest.fixture
+def hosts(rig_image, tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("keys")) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def downloads(request):
+    with Downloads(
+        BRIDGE if "hosts" in request.fixturenames and os.geteuid() == 0 else "127.0.0.1"
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def stack(tmp_path, downloads):
+    with Stack(tmp_path / "project", downloads.environment) as stack:
+        yield stack

@@ -1,0 +1,101 @@
+"""An `up` is interrupted while a step runs. The step must finish, and run only once."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.stacks import eventually
+
+UP = ("pulumi", "up", "--yes", "--skip-preview")
+STEPS = {
+    "slow": "echo started >>~/runs; until [ -e ~/go ]; do sleep 0.1; done; echo ended >>~/runs",
+    "later": {"run": "echo later >>~/runs", "after": "slow"},
+}
+ONCE = ["started", "ended", "later"]
+
+
+@pytest.fixture
+def home(stack):
+    stack.configure({"dev": {"machine": "local", "steps": STEPS}})
+    return stack.local("dev-0") / "home"
+
+
+def ctrl_c_twice(process, log):
+    os.killpg(process.pid, signal.SIGINT)
+    eventually(lambda: "^C received" in log.read_text() or process.poll() is not None)
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGINT)
+
+
+def kill_9(process, log):
+    process.kill()
+
+
+@pytest.mark.parametrize("interrupt", [ctrl_c_twice, kill_9])
+@pytest.mark.parametrize("ends_meanwhile", [False, True])
+def test_the_next_up_finishes_the_step(stack, home, interrupt, ends_meanwhile):
+    def providers():
+        return [line for line in stack.processes().values() if "pulumi.dynamic" in line]
+
+    with stack.running(*UP) as (process, log):
+        eventually((home / "runs").exists)
+        assert providers()
+        interrupt(process, log)
+        assert process.wait() != 0
+        eventually(lambda: not providers(), 30)
+        eventually(lambda: not stack.processes(), 30)
+    stack.pulumi("cancel", "--yes", ok=None)
+    if ends_meanwhile:
+        (home / "go").touch()
+        eventually(lambda: "ended" in (home / "runs").read_text())
+    with stack.running(*UP) as (process, log):
+        if not ends_meanwhile:
+            eventually(lambda: "joining the run" in log.read_text() or process.poll() is not None)
+            (home / "go").touch()
+        assert process.wait() == 0, log.read_text()
+    assert (home / "runs").read_text().split() == ONCE
+
+
+def test_one_ctrl_c_lets_the_step_end_and_starts_no_other(stack, home):
+    with stack.running(*UP) as (process, log):
+        eventually((home / "runs").exists)
+        os.killpg(process.pid, signal.SIGINT)
+        eventually(lambda: "^C received" in log.read_text())
+        (home / "go").touch()
+        assert process.wait() != 0
+    assert "later" not in (home / "runs").read_text()
+    stack.up()
+    assert (home / "runs").read_text().split() == ONCE
+
+
+def test_destroy_sweeps_a_step_that_a_killed_up_left_running(stack, home):
+    with stack.running(*UP) as (process, _):
+        eventually((home / "runs").exists)
+        process.kill()
+    stack.pulumi("cancel", "--yes")
+    stack.destroy()
+    (home / "go").touch()
+    assert not (stack.local("dev-0") / "node").exists()
+    assert (home / "runs").read_text().split() == ["started"]
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        "pkill -9 -f '^sshd: admin'",
+        "ip link set eth0 down",
+    ],
+    ids=["closed", "silent"],
+)
+def test_up_goes_on_through_a_cut_connection(stack, hosts, cut):
+    host = hosts.start()
+    home = host.root / "home/admin"
+    stack.configure({"lab": {"machine": hosts.machine(gpu=host), "steps": STEPS}})
+    with stack.running(*UP) as (process, log):
+        eventually((home / "runs").exists)
+        host.run(cut)
+        eventually(lambda: "connecting again" in log.read_text())
+        host.run("ip link set eth0 up; touch /home/admin/go")
+        assert process.wait() == 0, log.read_text()
+    assert (home / "runs").read_text().split() == ONCE

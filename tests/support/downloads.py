@@ -1,0 +1,172 @@
+"""One HTTP server with the layouts of GitHub's releases, the Hub and Ollama's registry."""
+
+import contextlib
+import functools
+import hashlib
+import http.server
+import io
+import json
+import re
+import shutil
+import socket
+import sys
+import threading
+import urllib.parse
+from pathlib import Path
+
+from gpunode.plan.engines import RULES
+from gpunode.plan.setting import TOOL_VERSIONS
+from tests.support import assets
+
+OLLAMA_VERSION = RULES["ollama"].BUILDS["release", "cpu"].version
+LLAMACPP_TAG = RULES["llamacpp"].BUILDS["release", "cpu"].version
+_COMMIT = "c" * 40
+_IP_FREEBIND = 15  # the hosts' bridge comes and goes
+
+
+def _open(content):
+    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+
+
+@functools.cache
+def digest(content, algorithm="sha256"):
+    with _open(content) as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def _reply(self, status, **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": 0, **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+
+    def do_GET(self):
+        server, path = self.server, urllib.parse.unquote(self.path.partition("?")[0])
+        server.requests.append((self.command, path, self.headers))
+        if (
+            path in server.tokens
+            and self.headers["Authorization"] != f"Bearer {server.tokens[path]}"
+        ):
+            return self._reply(401)
+        if path in server.redirects:
+            return self._reply(302, Location=server.redirects[path])
+        if path not in server.files:
+            return self._reply(404)
+        with _open(server.files[path]) as file, contextlib.suppress(ConnectionError):
+            return self._send(path, file)
+
+    do_HEAD = do_GET
+
+    def _send(self, path, file):
+        size = file.seek(0, io.SEEK_END)
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        first, last = (int(span[1]), int(span[2] or size - 1)) if span else (0, size - 1)
+        if span and first >= size:
+            self._reply(416)
+            return
+        # Ollama asks every blob's answer for a Location.
+        self._reply(206 if span else 200, Content_Length=last + 1 - first, Location=self.path)
+        file.seek(first)
+        if self.command == "HEAD":
+            return
+        if path in self.server.cuts:
+            self.wfile.write(file.read(max(self.server.cuts[path] - first, 0)))
+        elif span:
+            self.wfile.write(file.read(last + 1 - first))
+        else:
+            shutil.copyfileobj(file, self.wfile, 1 << 20)
+
+
+class Downloads(http.server.ThreadingHTTPServer):
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), _Handler)
+        self.url = f"http://{address}:{self.server_port}"
+        self.files, self.redirects, self.tokens = {}, {}, {}
+        self.cuts = {}  # a path, and the byte at which its download breaks off
+        self.requests = []
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def server_bind(self):
+        if sys.platform == "linux":
+            self.socket.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        self.socket.bind(self.server_address)
+        self.server_port = self.socket.getsockname()[1]
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+    @property
+    def environment(self):
+        return {
+            "GPUNODE_GITHUB_URL": self.url,
+            "GPUNODE_GITHUB_API_URL": f"{self.url}/api",
+            "HF_ENDPOINT": self.url,
+        }
+
+    def fetched(self, ending):
+        """The headers of each request for a file."""
+        return [h for verb, path, h in self.requests if verb == "GET" and path.endswith(ending)]
+
+    def add_file(self, name, content):
+        self.files[f"/files/{name}"] = content
+        return {"url": f"{self.url}/files/{name}", "sha256": digest(content)}
+
+    def add_release(self, repository, tag, files):
+        for name, content in files.items():
+            self.files[f"/{repository}/releases/download/{tag}/{name}"] = content
+        listed = [{"name": name, "digest": f"sha256:{digest(c)}"} for name, c in files.items()]
+        self.files[f"/api/repos/{repository}/releases/tags/{tag}"] = _json({"assets": listed})
+
+    def add_repository(self, name, files, token=None):
+        tree = [{"type": "file", "path": n, "lfs": {"oid": digest(c)}} for n, c in files.items()]
+        self.files[f"/api/models/{name}/revision/main"] = _json({"sha": _COMMIT})
+        self.files[f"/api/models/{name}/tree/{_COMMIT}"] = _json(tree)
+        for file, content in files.items():
+            path = f"/{name}/resolve/{_COMMIT}/{file}"
+            self.redirects[path], self.files[f"/cdn/{name}/{file}"] = f"/cdn/{name}/{file}", content
+            if token:
+                self.tokens[path] = token
+
+    def add_registry(self):
+        """Returns the name by which Ollama pulls the chat model from here."""
+        store = assets.ollama_store()
+        self.files["/v2/library/smol/manifests/latest"] = next(store.glob("manifests/*/*/smol/*"))
+        for blob in (store / "blobs").iterdir():
+            self.files[f"/v2/library/smol/blobs/{blob.name.replace('-', ':')}"] = blob
+        return f"{self.url}/library/smol"
+
+    def add_makers(self):
+        """The x86-64 release of every program, and the repository `test/smol`."""
+        name, archive = "ollama-linux-amd64.tar.zst", assets.ollama_release()
+        sums = f"{'0' * 64}  ./ollama-darwin.tgz\n{digest(archive)}  ./{name}\n".encode()
+        self.add_release(
+            "ollama/ollama", f"v{OLLAMA_VERSION}", {name: archive, "sha256sum.txt": sums}
+        )
+
+        name = f"llama-{LLAMACPP_TAG}-bin-ubuntu-x64.tar.gz"
+        self.add_release("ggml-org/llama.cpp", LLAMACPP_TAG, {name: assets.llamacpp_release()})
+
+        version, archive = TOOL_VERSIONS["caddy"], assets.single_program_release("caddy")
+        name = f"caddy_{version}_linux_amd64.tar.gz"
+        sums = {f"caddy_{version}_checksums.txt": f"{digest(archive, 'sha512')}  {name}\n".encode()}
+        self.add_release("caddyserver/caddy", f"v{version}", {name: archive, **sums})
+
+        name, archive = "uv-x86_64-unknown-linux-musl.tar.gz", assets.single_program_release("uv")
+        sums = {f"{name}.sha256": f"{digest(archive)} *{name}\n".encode()}
+        self.add_release("astral-sh/uv", TOOL_VERSIONS["uv"], {name: archive, **sums})
+
+        name, program = "micromamba-linux-64", Path(shutil.which("micromamba"))
+        files = {name: program, f"{name}.sha256": f"{digest(program)}\n".encode()}
+        self.add_release("mamba-org/micromamba-releases", TOOL_VERSIONS["micromamba"], files)
+
+        self.add_repository("test/smol", {"smol-Q8_0.gguf": assets.chat_model(), "README.md": b"."})
+        return self
+
+
+def _json(value):
+    return json.dumps(value).encode()

@@ -1,0 +1,98 @@
+"""Throw-away hosts from tests/rigs/systemd-host. They need root."""
+
+import itertools
+import os
+import subprocess
+from pathlib import Path
+
+from gpunode.remote import keys
+from tests.support import assets
+from tests.support.stacks import eventually
+
+_RIG = Path(__file__).parent.parent / "rigs" / "systemd-host"
+_FOLDER = assets.CACHE / "hosts"
+_NET = os.environ.get("SYSTEMD_HOST_NET", "77")
+BRIDGE = f"10.{_NET}.0.1"  # this machine, as the hosts see it
+_numbers = itertools.cycle(range(2, 200))
+
+
+def rig(command, *arguments):
+    return assets.run(_RIG, command, _FOLDER, *arguments)
+
+
+class Host:
+    def __init__(self, kind, public_key):
+        self.kind, self.number = kind, next(_numbers)
+        self.name = f"{kind}{self.number}"
+        self.ip, self.inner_ip = f"127.{_NET}.0.{self.number}", f"10.{_NET}.0.{self.number}"
+        start = "start-container" if kind == "container" else "start"
+        self.address = rig(start, self.name, str(self.number), public_key).strip()
+        self.root = _FOLDER / "hosts" / self.name / "root"
+        if kind != "container":
+            eventually(self._has_booted)
+        if kind == "user":
+            self.run("rm /etc/sudoers.d/admin")
+
+    def _has_booted(self):
+        return self.succeeds("systemctl is-active multi-user.target")
+
+    def run(self, script):
+        """As root on the console, without SSH."""
+        return rig("exec", self.name, "bash", "-ec", script).strip()
+
+    def succeeds(self, script):
+        command = [_RIG, "exec", _FOLDER, self.name, "bash", "-ec", script]
+        return subprocess.run(command, capture_output=True).returncode == 0
+
+    def install(self, *packages):
+        self.run(
+            f"apt-get -qq update; apt-get -qq install --no-install-recommends {' '.join(packages)}"
+        )
+
+    def listeners(self):
+        return {line.split()[4] for line in self.run("ss -Hltun").splitlines()}
+
+    def reboot(self):
+        started = "cut -d' ' -f22 /proc/1/stat"
+        before = self.run(started)
+        self.succeeds("kill -INT 1" if self.kind == "container" else "systemctl reboot")
+        eventually(lambda: self.succeeds(f"[ $({started}) != {before} ] && ss -Hltn | grep -q :22"))
+
+    def stop(self):
+        rig("stop", self.name)
+
+
+class Hosts:
+    """Starts hosts of a kind (systemd, container or user) that all take one key."""
+
+    def __init__(self, folder):
+        self._started = []
+        pair = keys.generate()
+        self.key_file, self._public_key = folder / "id", folder / "id.pub"
+        self.key_file.touch(0o600)
+        self.key_file.write_text(pair.private)
+        self._public_key.write_text(pair.public)
+        self.ssh_config = folder / "ssh_config"
+        self.ssh_config.write_text(
+            f"IdentityFile {self.key_file}\nIdentityAgent none\n"
+            "UserKnownHostsFile /dev/null\nGlobalKnownHostsFile /dev/null\n"
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for host in self._started:
+            host.stop()
+
+    def start(self, kind="systemd"):
+        self._started.append(Host(kind, self._public_key))
+        return self._started[-1]
+
+    def machine(self, **hosts):
+        written = {name: getattr(host, "address", host) for name, host in hosts.items()}
+        return {"provider": "ssh", "ssh_config": str(self.ssh_config), "hosts": written}
+
+    @staticmethod
+    def dead_address():
+        return f"admin@127.{_NET}.9.9"

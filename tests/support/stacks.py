@@ -1,0 +1,199 @@
+"""A Pulumi project in a folder of its own, driven through the `pulumi` and `gpunode` commands."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import yaml
+
+from gpunode.node import processes
+from gpunode.spec.outputs import Outputs
+
+REPOSITORY = Path(__file__).parent.parent.parent
+NOWHERE = "http://127.0.0.1:1"
+AWKWARD = 'it\'s "$(touch pwned)" `id` 100% %h {env.HOME} {} \\ ; # é'
+ONE_THREAD = ["-t", "1"]  # on busy cores llama.cpp is faster so
+
+
+def eventually(condition, seconds=120):
+    assert processes.wait_until(condition, seconds), "it did not happen"
+
+
+def answer(url, key, model):
+    """The official client's streamed answer."""
+    client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=120)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    stream = client.chat.completions.create(
+        model=model, messages=messages, temperature=0, max_tokens=10, stream=True
+    )
+    parts = [chunk.choices[0].delta.content for chunk in stream if chunk.choices]
+    assert len(parts) > 1
+    return "".join(filter(None, parts))
+
+
+def answers_again(url, key, model):
+    def works():
+        with contextlib.suppress(openai.APIError):
+            return "Paris" in answer(url, key, model)
+        return False
+
+    eventually(works)
+
+
+@dataclass
+class Run:
+    text: str
+    changes: dict  # the name of each resource that changed, and how
+
+
+class Stack:
+    def __init__(self, folder, environment=None, name="test"):
+        self.folder, self.name = folder, name
+        self.printed = ""  # by every command so far
+        (folder / "backend").mkdir(parents=True)
+        project = yaml.safe_load((REPOSITORY / "Pulumi.yaml").read_text())
+        project["runtime"]["options"]["virtualenv"] = sys.prefix
+        (folder / "Pulumi.yaml").write_text(yaml.safe_dump(project))
+        shutil.copy(REPOSITORY / "__main__.py", folder)
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("PULUMI_", "HF_TOKEN"))
+        }
+        self.environment = {
+            **inherited,
+            "PULUMI_BACKEND_URL": (folder / "backend").as_uri(),
+            "PULUMI_HOME": str(folder / "pulumi-home"),
+            "PULUMI_CONFIG_PASSPHRASE": "test",
+            "PULUMI_SKIP_UPDATE_CHECK": "true",
+            "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
+            "PULUMI_DEBUG_COMMANDS": "true",  # for --event-log
+            **dict.fromkeys(
+                ("GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL", "HF_ENDPOINT"), NOWHERE
+            ),
+            **(environment or {}),
+        }
+        self.pulumi("stack", "init", name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        """Hosts are thrown away, but a local node must not outlive its test."""
+        if self.local("").exists():
+            self.pulumi("cancel", "--yes", ok=None)
+            self.destroy("--continue-on-error", ok=None)
+        shutil.rmtree(self.folder)
+
+    def local(self, node):
+        return self.folder / ".gpunode" / self.name / node
+
+    def configure(self, groups=None, **keys):
+        path = self.folder / f"Pulumi.{self.name}.yaml"
+        content = yaml.safe_load(path.read_text())
+        keys |= {} if groups is None else {"groups": groups}
+        content.setdefault("config", {}).update({f"gpunode:{k}": v for k, v in keys.items()})
+        path.write_text(yaml.safe_dump(content))
+        return self
+
+    def set_secret(self, path, value):
+        self.pulumi("config", "set", "--secret", "--path", f"gpunode:{path}", "--", value)
+
+    def start(self, *command, **options):
+        options = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options}
+        return subprocess.Popen(
+            command,
+            cwd=options.pop("cwd", self.folder),
+            env=self.environment,
+            stdout=options.pop("stdout", subprocess.PIPE),
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+
+    def _run(self, command, ok, stdin=None, **options):
+        with self.start(*command, stdin=subprocess.PIPE, **options) as process:
+            try:
+                text = process.communicate(stdin)[0]
+            except BaseException:
+                process.kill()
+                raise
+        self.printed += text
+        assert ok in (None, process.returncode == 0), f"exit status {process.returncode}:\n{text}"
+        assert ok is None or ("Traceback" not in text and "a fault in gpunode" not in text), text
+        return text
+
+    def pulumi(self, *arguments, ok=True):
+        return self._run(["pulumi", "--non-interactive", *arguments], ok)
+
+    def gpunode(self, *arguments, ok=True, **options):
+        return self._run(["gpunode", *arguments], ok, **options)
+
+    def _operate(self, *arguments, ok):
+        log = self.folder / "events.jsonl"
+        text = self.pulumi(*arguments, "--event-log", str(log), ok=ok)
+        events = map(json.loads, log.read_text().splitlines())
+        steps = [e["resourcePreEvent"]["metadata"] for e in events if "resourcePreEvent" in e]
+        changes = {
+            step["urn"].rpartition("::")[2]: step["op"]
+            for step in steps
+            if step["op"] not in ("same", "refresh") and step["type"].startswith("pulumi-python")
+        }
+        return Run(text, changes)
+
+    def up(self, *arguments, ok=True):
+        return self._operate("up", "--yes", "--skip-preview", *arguments, ok=ok)
+
+    def preview(self, *arguments, ok=True):
+        return self._operate("preview", "--diff", *arguments, ok=ok)
+
+    def destroy(self, *arguments, ok=True):
+        return self._operate("destroy", "--yes", "--skip-preview", *arguments, ok=ok)
+
+    def raw_outputs(self):
+        printed = self.printed  # secrets are asked for here
+        outputs = json.loads(self.pulumi("stack", "output", "--json", "--show-secrets"))
+        self.printed = printed
+        return outputs
+
+    def outputs(self):
+        return Outputs.read(self.raw_outputs())
+
+    def resources(self):
+        exported = json.loads(self.pulumi("stack", "export"))["deployment"].get("resources", [])
+        return {r["urn"].rpartition("::")[2] for r in exported if r["type"].startswith("pulumi-py")}
+
+    def status(self):
+        return json.loads(self.gpunode("status", "--json", ok=None))
+
+    @contextlib.contextmanager
+    def running(self, *command):
+        """Yields the process and the file that its output goes to."""
+        path = self.folder / f"{command[1]}.log"
+        with path.open("w") as log, self.start(*command, stdout=log) as process:
+            try:
+                yield process, path
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def tunnel(self):
+        with self.running("gpunode", "tunnel") as (process, log):
+            eventually(lambda: "/v1" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield log
+
+    def processes(self):
+        """The command line of each living process that a command of this stack started."""
+        mark, found = f"PULUMI_HOME={self.environment['PULUMI_HOME']}".encode(), {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if mark in (folder / "environ").read_bytes().split(b"\0"):
+                    found[int(folder.name)] = (folder / "cmdline").read_text().replace("\0", " ")
+        return found
