@@ -123,7 +123,8 @@ def test_a_new_address_moves_the_node_and_frees_the_old_host(stack, hosts):
 
 def test_the_base_step_waits_for_apt(stack, hosts):
     host = hosts.start()
-    hold = "import fcntl, time; fcntl.lockf(f := open('/var/lib/dpkg/lock-frontend', 'w'), 2); time.sleep(600)"
+    lock = "open('/var/lib/dpkg/lock-frontend', 'w')"
+    hold = f"import fcntl, time; fcntl.lockf(file := {lock}, fcntl.LOCK_EX); time.sleep(600)"
     host.run(f'systemd-run --unit upgrades python3 -c "{hold}"')
     stack.configure({"lab": {"machine": hosts.machine(gpu=host)}})
     with stack.running("pulumi", "up", "--yes", "--skip-preview") as (process, log):

@@ -21,7 +21,8 @@ def pid_of(host, program):
 def traces(host):
     """All that an installation can add, but for the models."""
     return host.run(
-        "getent passwd; getent group; cat /root/onstart.sh /var/spool/cron/crontabs/* 2>/dev/null || :;"
+        "getent passwd; getent group;"
+        "cat /root/onstart.sh /var/spool/cron/crontabs/* 2>/dev/null || :;"
         "find /opt /etc/systemd/system /root /tmp /home -name .gpunode -prune -o -print"
         " | grep -v systemd-private | sort"
     )
@@ -113,7 +114,8 @@ def test_one_dead_host_of_three_spoils_nothing_else(stack, hosts, downloads):
         "c": "failed",
     }
     assert [outputs.nodes[name].hostname for name in "ab"] == [a.name, b.name]
-    assert list(urls := outputs.endpoint().urls) == ["a", "b"]
+    urls = outputs.endpoint().urls
+    assert list(urls) == ["a", "b"]
     with stack.tunnel():
         for url in urls.values():
             assert "Paris" in answer(url, outputs.api_key(), "smol")

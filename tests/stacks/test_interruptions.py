@@ -35,16 +35,13 @@ def kill_9(process, log):
 @pytest.mark.parametrize("interrupt", [ctrl_c_twice, kill_9])
 @pytest.mark.parametrize("ends_meanwhile", [False, True])
 def test_the_next_up_finishes_the_step(stack, home, interrupt, ends_meanwhile):
-    def providers():
-        return [line for line in stack.processes().values() if "pulumi.dynamic" in line]
-
     with stack.running(*UP) as (process, log):
         eventually((home / "runs").exists)
-        assert providers()
+        assert any("pulumi.dynamic" in command for command in stack.processes().values())
         interrupt(process, log)
         assert process.wait() != 0
-        eventually(lambda: not providers(), 30)
-        eventually(lambda: not stack.processes(), 30)
+        # Pulumi's own language host waits five minutes for its engine.
+        eventually(lambda: all("pulumi-language-python " in c for c in stack.processes().values()))
     stack.pulumi("cancel", "--yes", ok=None)
     if ends_meanwhile:
         (home / "go").touch()

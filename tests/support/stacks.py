@@ -88,6 +88,9 @@ class Stack:
         if self.local("").exists():
             self.pulumi("cancel", "--yes", ok=None)
             self.destroy("--continue-on-error", ok=None)
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         shutil.rmtree(self.folder)
 
     def local(self, node):

@@ -1,0 +1,60 @@
+"""A real sshd on loopback, run as the current user."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+
+from gpunode.node import loopback
+from gpunode.remote import sshd
+from tests.support import assets
+from tests.support.stacks import eventually
+
+
+def make_key(path, kind="ed25519", passphrase=""):
+    assets.run("ssh-keygen", "-q", "-t", kind, "-N", passphrase, "-f", path)
+    return public_key(path)
+
+
+def public_key(path):
+    return " ".join(path.with_suffix(".pub").read_text().split()[:2])
+
+
+class Sshd:
+    def __init__(self, folder, authorized):
+        folder.mkdir()
+        self.folder, self.port = folder, loopback.free_port()
+        self.address = f"{sshd.user()}@127.0.0.1:{self.port}"
+        self.host_keys = {kind: make_key(folder / kind, kind) for kind in ("ed25519", "ecdsa")}
+        self.authorized = folder / "authorized_keys"
+        self.authorized.write_text(authorized)
+        self.log = folder / "log"
+        (folder / "config").write_text(
+            f"ListenAddress 127.0.0.1:{self.port}\nAuthorizedKeysFile {self.authorized}\n"
+            f"HostKey {folder}/ed25519\nHostKey {folder}/ecdsa\nSetEnv HOME={folder}\n"
+            "PidFile none\nStrictModes no\nPasswordAuthentication no\n"
+            + ("UsePAM yes\n" if os.geteuid() == 0 else "")
+        )
+
+    def __enter__(self):
+        if os.geteuid() == 0:
+            os.makedirs("/run/sshd", exist_ok=True)
+        program = shutil.which("sshd", path=f"/usr/sbin:{os.environ['PATH']}")
+        self._process = subprocess.Popen(
+            [program, "-D", "-f", self.folder / "config", "-E", self.log]
+        )
+        eventually(self._listens)
+        return self
+
+    def __exit__(self, *exception):
+        self._process.terminate()
+        self._process.wait()
+
+    def _listens(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+        return False
+
+    def logins(self):
+        return self.log.read_text().count("Accepted publickey")
