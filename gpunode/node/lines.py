@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
+import urllib.parse
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,11 +16,28 @@ _ENDING = re.compile(r"\r*\n|\r+(?=[^\r\n])")
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
+def _spellings(text: str) -> set[str]:
+    """As it is, and as `set -x`, JSON, Python and a URL write it."""
+    escaped = re.sub(r"[\\']", r"\\\g<0>", text)
+    in_octal = "".join(chr(byte) if byte < 128 else f"\\{byte:o}" for byte in escaped.encode())
+    return {
+        text,
+        text.replace("'", "'\\''"),
+        escaped,
+        in_octal,
+        json.dumps(text)[1:-1],
+        json.dumps(text, ensure_ascii=False)[1:-1],
+        repr(text)[1:-1],
+        urllib.parse.quote(text, safe=""),
+    }
+
+
 class Masker:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         # Output is handled line by line, so each line of a secret is hidden on its own.
         parts = {part.strip() for secret in secrets for part in re.split(r"[\r\n]", secret)}
-        hidden = sorted((p for p in parts if len(p) >= _SHORTEST_SECRET), key=len, reverse=True)
+        forms = {form for p in parts if len(p) >= _SHORTEST_SECRET for form in _spellings(p)}
+        hidden = sorted(forms, key=len, reverse=True)
         self.longest = len(hidden[0]) if hidden else 0
         self._pattern = re.compile("|".join(map(re.escape, hidden))) if hidden else None
 

@@ -44,7 +44,8 @@ def archive(path, files):
 
 def test_a_changed_list_pulls_only_the_new_and_removes_only_ours(stack, downloads):
     pulled = {"ollama": downloads.add_registry(), "name": "pulled"}
-    embedder = downloads.add_file("embedder.gguf", assets.embedding_model())
+    downloads.add_repository("test/embedder", assets.repository_files(assets.EMBEDDING_REPOSITORY))
+    embedder = {"hf": "test/embedder"}  # safetensors
     routes = {"access": {"routes": "POST /api/copy"}}
     serving(stack, by_path("ollama", models=[pulled]), **routes).up()
     outputs = stack.outputs()
@@ -58,7 +59,7 @@ def test_a_changed_list_pulls_only_the_new_and_removes_only_ours(stack, download
     downloads.requests.clear()
     added = serving(stack, by_path("ollama", models=[pulled, embedder]), **routes).up()
     assert "embedder embeds in 384 dimensions" in added.text
-    assert [path for _, path, _ in downloads.requests if path != "/"] == ["/files/embedder.gguf"]
+    assert all("test/embedder" in path for _, path, _ in downloads.requests if path != "/")
     assert listed(outputs) == ["by-hand", "embedder", "pulled"]
 
     serving(stack, by_path("ollama", models=[embedder]), **routes).up()

@@ -1,6 +1,5 @@
 """Real engines and models, fetched once and packed as their makers publish them."""
 
-import contextlib
 import functools
 import io
 import os
@@ -8,17 +7,24 @@ import re
 import shutil
 import subprocess
 import tarfile
+import tempfile
 from pathlib import Path
 
 import httpx
 import zstandard
 
 from gpunode.node import loopback, processes
+from gpunode.node.files import checksum
 
 CACHE = Path(os.environ.get("GPUNODE_TEST_CACHE") or f"/var/tmp/gpunode-tests-{os.getuid()}")
 CHAT_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_EMBEDDING_REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
-_MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+EMBEDDING_REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
+_TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_WEIGHTS = ["config.json", "model.safetensors"]
+_FILES = {
+    CHAT_REPOSITORY: [*_WEIGHTS, *_TOKENIZER],
+    EMBEDDING_REPOSITORY: [*_WEIGHTS, *_TOKENIZER, "modules.json", "1_Pooling/config.json"],
+}
 _PACKAGES = {
     "ollama": "ollama=0.24.0=cpu*",
     "llamacpp": "llama.cpp=9222=cpu*",
@@ -59,66 +65,55 @@ def conda(name, path):
     run(*command, "conda-forge", _PACKAGES[name], env=env)
 
 
-@contextlib.contextmanager
-def ollama_server(store):
-    """Yields a function that runs an `ollama` command against it."""
+@cached("hub/{}")
+def repository(name, path):
+    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    for file in _FILES[name]:
+        reply = httpx.get(f"{hub}/{name}/resolve/main/{file}", follow_redirects=True, timeout=300)
+        (path / file).parent.mkdir(parents=True, exist_ok=True)
+        (path / file).write_bytes(reply.raise_for_status().content)
+
+
+def repository_files(name):
+    return {file: repository(name) / file for file in _FILES[name]}
+
+
+def _import_into_ollama(store, files):
+    """Makes the model `smol` in the store, and returns its GGUF file."""
     program, port = conda("ollama") / "bin/ollama", loopback.free_port()
-    env = {
-        "HOME": str(CACHE),
-        "OLLAMA_HOST": f"127.0.0.1:{port}",
-        "OLLAMA_MODELS": str(store),
-        "OLLAMA_NO_CLOUD": "1",
-    }
+    env = {"HOME": str(CACHE), "OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1"}
+    env |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_MODELS": str(store)}
+    digests = {name: f"sha256:{checksum(path)}" for name, path in files.items()}
+    (store / "blobs").mkdir(parents=True)
+    for name, digest in digests.items():
+        shutil.copy(files[name], store / "blobs" / digest.replace(":", "-"))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([program, "serve"], env=env, **quiet) as server:
         try:
             assert processes.wait_until(lambda: loopback.status_of(port, "/api/version"), 60)
-            yield lambda *words: run(program, *words, env=env)
+            loopback.call(port, "/api/create", {"model": "smol", "files": digests, "stream": False})
+            modelfile = loopback.call(port, "/api/show", {"model": "smol"})["modelfile"]
         finally:
             server.terminate()
-
-
-def _create(ollama, name, source):
-    modelfile = CACHE / "Modelfile"
-    modelfile.write_text(f"FROM {source}\n")
-    ollama("create", name, "-f", modelfile)
-    return Path(re.search(r"^FROM (.*)", ollama("show", name, "--modelfile"), re.MULTILINE)[1])
-
-
-@contextlib.contextmanager
-def _converted(repository, names):
-    work = CACHE / "converting"
-    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
-    for name in names:
-        reply = httpx.get(
-            f"{hub}/{repository}/resolve/main/{name}", follow_redirects=True, timeout=300
-        )
-        (work / "files" / name).parent.mkdir(parents=True, exist_ok=True)
-        (work / "files" / name).write_bytes(reply.raise_for_status().content)
-    try:
-        with ollama_server(work / "store") as ollama:
-            yield _create(ollama, "converted", work / "files")
-    finally:
-        shutil.rmtree(work)
+    return Path(re.search(r"^FROM (.*)", modelfile, re.MULTILINE)[1])
 
 
 @cached("smol-Q8_0.gguf")
 def chat_model(path):
-    with _converted(CHAT_REPOSITORY, [*_MODEL_FILES, "special_tokens_map.json"]) as gguf:
+    with tempfile.TemporaryDirectory(dir=CACHE) as store:
+        gguf = _import_into_ollama(Path(store), repository_files(CHAT_REPOSITORY))
         run(conda("llamacpp") / "bin/llama-quantize", gguf, path, "Q8_0")
 
 
 @cached("minilm.gguf")
 def embedding_model(path):
-    names = [*_MODEL_FILES, "special_tokens_map.json", "modules.json", "1_Pooling/config.json"]
-    with _converted(_EMBEDDING_REPOSITORY, names) as gguf:
-        shutil.copy(gguf, path)
+    with tempfile.TemporaryDirectory(dir=CACHE) as store:
+        shutil.copy(_import_into_ollama(Path(store), repository_files(EMBEDDING_REPOSITORY)), path)
 
 
 @cached("registry")
 def ollama_store(path):
-    with ollama_server(path) as ollama:
-        _create(ollama, "smol", chat_model())
+    _import_into_ollama(path, {"smol.gguf": chat_model()})
 
 
 @cached("ollama.tar.zst")

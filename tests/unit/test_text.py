@@ -104,3 +104,14 @@ def test_a_secret_is_hidden_even_where_a_long_line_is_cut(shift, cuts):
     data = b"x" * (LONGEST_LINE + shift) + b"top-secret" + b"y" * 30
     text = "".join(line.text for line in split(data, cuts, Masker(["top-secret"])))
     assert text.strip("xy") == HIDDEN
+
+
+@given(
+    st.lists(st.sampled_from([*TRICKY, "é", " "]), max_size=5), st.sampled_from(["C", "C.UTF-8"])
+)
+def test_a_secret_is_hidden_however_a_trace_quotes_it(pieces, locale):
+    secret = "hunter".join(["", *pieces, ""])
+    env = {"S": secret, "LC_ALL": locale}
+    trace = subprocess.run(["/bin/bash", "-xc", 'true "$S"'], env=env, capture_output=True).stderr
+    printed = trace + f"{json.dumps(secret)} {secret!r}".encode()
+    assert "hunter" not in "".join(line.text for line in split(printed, [], Masker([secret])))
