@@ -72,6 +72,6 @@ class Release:
                 f"{self.repository} {self.tag} publishes no checksum for {name}; "
                 "check the version, or give its sha256"
             )
-        target = self.job.layout.cache / f"{files.fingerprint([self.job.name, digest])}-{name}"
+        target = self.job.layout.cache / files.fingerprint([self.job.name, digest]) / name
         download.fetch(self.job, self.address(name), target, digest)
         return target

@@ -44,11 +44,12 @@ def ensure(job: Job, folder: Path, install: Callable[[], Path]) -> Path:
 
 
 def unpack_release(job: Job, archive: Path, folder: Path, strip: int = 0) -> None:
-    job.note(f"unpacking {archive.name.partition('-')[2]}")
+    job.note(f"unpacking {archive.name}")
     needs_package = archive.suffix == ".zst" and not archives.has_zstd()
     zstandard = python_package(job, ZSTANDARD) if needs_package else None
     archives.unpack(archive, folder, strip, zstandard)
     archive.unlink()
+    files.remove_if_empty(archive.parent)
 
 
 def caddy_folder(layout: Layout, settings: Json) -> Path:

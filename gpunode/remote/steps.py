@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from gpunode.remote.errors import NodeError, Unreachable
 from gpunode.remote.examine import operator_micromamba
 
 _MOST_LOSSES = 20  # in a row, with no new line between them
+
+_uploading: dict[object, threading.Lock] = {}  # several steps of a node may need one file
 
 Report = Callable[[str, str], None]  # a stream's name, and a line
 
@@ -57,7 +60,10 @@ def run(connection: Connection, step: Json, action: str, patience: float, report
         try:
             for name in needed:
                 inbox = f"{connection.layout['root']}/state/inbox/{name}"
-                copy.copy_file(copy.here, _local_file(step, name), session.call, inbox, progress)
+                with _uploading.setdefault((session, inbox), threading.Lock()):
+                    copy.copy_file(
+                        copy.here, _local_file(step, name), session.call, inbox, progress
+                    )
             outcome = session.call(
                 "run",
                 current.take,

@@ -18,7 +18,7 @@ from gpunode.spec.outputs import Outputs
 
 REPOSITORY = Path(__file__).parent.parent.parent
 NOWHERE = "http://127.0.0.1:1"
-AWKWARD = 'it\'s "$(touch pwned)" `id` 100% %h {env.HOME} {} \\ ; # é'
+AWKWARD = 'it\'s "$(touch pwned)" `id` 100% %h {env.HOME} {} [a]* \\ ; # é'
 ONE_THREAD = ["-t", "1"]  # on busy cores llama.cpp is faster so
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from pathlib import Path
 
 from gpunode.node import Json, files, hub, loopback, tools
@@ -80,13 +81,15 @@ class Ollama(Engine):
         return {name: digest or files.checksum(folder / name) for name, digest in digests.items()}
 
     def service(self, name: str) -> Service:
+        # Ollama reads the path as a pattern when it lists models. The service runs in the store.
+        is_pattern = re.search(r"[*?\[\\]", str(self._store.folder))
         env = {
             **ollama_staging.SETTINGS,
             "OLLAMA_CONTEXT_LENGTH": str(self.params["context"]),
             "OLLAMA_KEEP_ALIVE": "-1",  # the machine is there for these models
             **self.environment(),
             "OLLAMA_HOST": f"127.0.0.1:{self.params['engine_port']}",
-            "OLLAMA_MODELS": str(self._store.folder),
+            "OLLAMA_MODELS": "." if is_pattern else str(self._store.folder),
         }
         return Service(name, [str(self.ensure_installed()), "serve"], env, self._store.folder)
 
