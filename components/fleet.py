@@ -1,6 +1,7 @@
 """All nodes of a stack, their keys, and the stack's outputs."""
 
 import asyncio
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -73,8 +74,16 @@ class Fleet(pulumi.ComponentResource):
         return groups
 
 
+def _as_utf8(value: Any) -> Any:
+    """Pulumi passes UTF-8 in the environment, which Python decodes by the locale."""
+    with contextlib.suppress(UnicodeError, TypeError):
+        return os.fsencode(value).decode()
+    return value
+
+
 def _plan_from_config() -> FleetPlan:
-    values = {**config.get_config_env(), **config.CONFIG.get()}
+    given = {**config.get_config_env(), **config.CONFIG.get()}
+    values = {key: _as_utf8(value) for key, value in given.items()}
     setting = Setting(pulumi.get_project(), pulumi.get_stack(), Path.cwd(), os.environ)
     try:
         return plan_fleet(values, [key for key in values if config.is_config_secret(key)], setting)

@@ -16,6 +16,7 @@ from types import ModuleType
 
 READY = "gpunode-ready"
 START = f'import sys;print("{READY}",flush=True);i=sys.stdin.buffer;exec(i.read(int(i.readline())))'
+OPTIONS = ("-I", "-X", "utf8", "-c", START)
 
 
 def payload(archive: bytes, module: str) -> bytes:

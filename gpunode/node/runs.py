@@ -64,7 +64,7 @@ def start_or_join(
 
 def _spawn(request: Json, archive: bytes, lock: int) -> None:
     process = subprocess.Popen(
-        [sys.executable, "-I", "-c", loader.START],
+        [sys.executable, *loader.OPTIONS],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -38,7 +38,7 @@ class Session:
         self._lock = threading.Lock()
         self._sending = threading.Lock()
         prefix = (["sudo", "-S", "-p", _PROMPT] if password else ["sudo", "-n"]) if sudo else []
-        self._channel = link.start(shlex.join([*prefix, python, "-I", "-c", loader.START]))
+        self._channel = link.start(shlex.join([*prefix, python, *loader.OPTIONS]))
         try:
             with link.watched():
                 self._await_python(password)

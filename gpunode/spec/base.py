@@ -1,6 +1,7 @@
 """The one place where the stack file's spelling is forgiven."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from gpunode.errors import suggestion
 
 def plain(word: str) -> str:
     """What `max_uptime`, `maxUptime` and `Max-Uptime` have in common."""
-    return re.sub(r"[\s._-]", "", word).lower()
+    return re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", word)).lower()
 
 
 def match(word: object, known: Iterable[str]) -> str | None:

@@ -24,7 +24,7 @@ def traces(host):
         "getent passwd; getent group;"
         "cat /root/onstart.sh /var/spool/cron/crontabs/* 2>/dev/null || :;"
         "find /opt /etc/systemd/system /root /tmp /home -name .gpunode -prune -o -print"
-        " | grep -v systemd-private | sort"
+        " | grep -v -e systemd-private -e sudo_as_admin | sort"
     )
 
 

@@ -31,6 +31,7 @@ def test_steps_run_in_order_once_and_are_undone(stack, home):
         },
         "motd": {"run": "echo hi >motd", "check": "test -f motd", "remove": "rm motd"},
     }
+    stack.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     with_steps(stack, steps, vars={"SHARED": 7}).up()
     assert (home / "order").read_text() == "first\ncrlf\nsecond"
     assert (home / "value").read_text() == f"{value}7"

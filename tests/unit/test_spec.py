@@ -30,6 +30,7 @@ def problems(text, **keys):
         ("modelsDir: /m\nengines: ollama", "models_dir: /m\nengines: {ollama: {}}"),
         ("Models-Dir: ' /m '\nengines: [ollama]", "models_dir: /m\nengines: {ollama: }"),
         ("machine: {Provider: LOCAL}\ncount: '1'\nrole:", "count: 1"),
+        ("machine: \uff4cocal", "machine: local"),
         ("timeouts: {step: 1h30m}", "timeouts: {step: 90 minutes}"),
         ("engines: {e: {type: Llama.cpp, models: a/b}}", "engines: {e: {type: llamacpp, model: {hf: a/b, name: a/b}}}"),
         ("engines: {ollama: {model: {hf: 'https://huggingface.co/a/b/'}}}", "engines: {ollama: {model: {hf: a/b}}}"),
