@@ -70,7 +70,8 @@ def _forms(schema: Schema) -> list[str]:
         return [f"list of {_type(schema['items'])}"]
     if schema["type"] == "object":
         return [f"names to {_type(schema['additionalProperties'])}"]
-    return [] if schema["type"] == "null" else [_TYPE_NAMES.get(schema["type"], schema["type"])]
+    kind: str = schema["type"]
+    return [] if kind == "null" else [_TYPE_NAMES.get(kind, kind)]
 
 
 def _type(schema: Schema) -> str:

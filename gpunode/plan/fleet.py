@@ -214,6 +214,7 @@ def _plan_node(draft: _Draft, stack: Stack, setting: Setting, problems: Problems
         "tools": {
             name: tool_settings(name, getattr(stack.tools, name)) for name in ("uv", "micromamba")
         },
+        "engines": draft.engine_names,
         "nvidia_smi": needs.nvidia_smi,
         "start_at_boot": not draft.is_local,
     }

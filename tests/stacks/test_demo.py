@@ -1,8 +1,7 @@
-"""The README's first command, in a fresh clone on a fresh host."""
+"""The README's first command, in a fresh clone on a host without Pulumi, micromamba or sshd."""
 
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -11,14 +10,12 @@ from tests.support.stacks import NOWHERE, REPOSITORY
 
 
 @pytest.mark.parametrize(("user", "option"), [("root", ""), ("admin", "--keep")])
-def test_the_demo_prints_a_real_answer(hosts, user, option):
+def test_the_demo_prints_a_real_answer(hosts, downloads, user, option):
     host = hosts.start("user")
     host.install("git", "python3-venv")
-    for program in (
-        *Path(shutil.which("pulumi")).parent.glob("pulumi*"),
-        shutil.which("micromamba"),
-    ):
-        shutil.copy(program, host.root / "usr/local/bin")
+    host.run("rm /usr/sbin/sshd")
+    downloads.add_micromamba()
+    downloads.add_pulumi()
     listed = assets.run("git", "ls-files", "-zco", "--exclude-standard", cwd=REPOSITORY)
     for name in filter(None, listed.split("\0")):
         (target := host.root / "srv/origin" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -29,7 +26,7 @@ def test_the_demo_prints_a_real_answer(hosts, user, option):
     )
 
     def run(script):
-        github = f"export GPUNODE_GITHUB_URL={NOWHERE} GPUNODE_GITHUB_API_URL={NOWHERE}"
+        github = f"export GPUNODE_GITHUB_URL={downloads.url} GPUNODE_GITHUB_API_URL={NOWHERE}"
         return host.run(f"su - {user} -c {shlex.quote(f'set -e; {github}; {script}')}")
 
     text = run(f"git clone -q /srv/origin 'my clone'; cd my*; scripts/demo {option}")

@@ -8,9 +8,10 @@ import httpx
 import openai
 import pytest
 
+from gpunode.node import loopback
 from tests.support import assets
 from tests.support.downloads import LLAMACPP_TAG, digest
-from tests.support.stacks import ONE_THREAD, answer
+from tests.support.stacks import ONE_THREAD, answer, answers_again
 
 SMOL = {"hf": "test/smol", "name": "smol"}
 
@@ -104,6 +105,21 @@ def test_a_broken_model_keeps_the_old_one_serving(stack, downloads, engine):
     assert stack.status()["dev-0"]["status"] == "ready"
 
 
+def test_one_engine_takes_over_the_port_of_another(stack):
+    access = {"local_port": loopback.free_port()}
+    serving(stack, by_path("ollama", model=SMOL), access=access).up()
+    outputs = stack.outputs()
+    client = (outputs.endpoint().url, outputs.api_key(), "smol")
+    failed = serving(stack, by_path("llamacpp", model=SMOL, args="--bad"), access=access).up(
+        ok=False
+    )
+    assert "is started again" in failed.text
+    answers_again(*client)
+    changed = serving(stack, by_path("llamacpp", model=SMOL), access=access).up()
+    assert "stopping engine.ollama" in changed.text
+    assert "Paris" in answer(*client)
+
+
 def test_a_model_on_the_cpu_fails_device_gpu(stack, downloads):
     smi = stack.folder / "nvidia-smi"
     smi.write_text("#!/bin/sh\necho '0, GPU-1a2b, NVIDIA L40S, 46068, 8.9, 580.95.05'\n")
@@ -119,7 +135,7 @@ def test_a_model_on_the_cpu_fails_device_gpu(stack, downloads):
     text = stack.up("--continue-on-error", ok=False).text
     for engine in engines:
         assert f"dev-0: serve.{engine}: smol runs on the CPU, not the GPU" in text
-    assert "Nothing was left running" in text
+    assert "It is stopped." in text
     assert stack.outputs().nodes["dev-0"].gpus[0].memory_mib == 46068
     assert list(stack.local("dev-0").rglob("libcudart.so.13"))
 

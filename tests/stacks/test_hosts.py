@@ -1,5 +1,7 @@
 """Serving from owned hosts of each kind: systemd with sudo, root in a container, a plain user."""
 
+import shutil
+
 import pytest
 
 from tests.support import assets
@@ -34,6 +36,9 @@ def test_a_hosts_life(stack, hosts, downloads, kind):
     if kind == "user":
         host.install("cron")
         host.run("systemctl start cron")
+    if kind == "container":  # and the oldest Python
+        shutil.copytree(assets.conda("python"), host.root / "usr/local/python", symlinks=True)
+        host.run("ln -sf /usr/local/python/bin/python3.9 /usr/bin/python3")
     before, listening = traces(host), host.listeners()
     downloads.add_makers()
     group = {"machine": hosts.machine(gpu=host), "engines": engines(env={"VALUE": AWKWARD})}

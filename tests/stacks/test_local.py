@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import urllib.parse
@@ -154,11 +155,18 @@ def test_a_refusal_is_readable_and_any_host_name_is_served(outputs):
 
 def test_nothing_listens_beyond_loopback(stack):
     sshd = json.loads((stack.local("dev-0") / "ssh/running.json").read_text())["pid"]
-    ours = [f"pid={pid}," for pid in (sshd, *service_processes(stack))]
-    lines = assets.run("ss", "-Hltunp").splitlines()
-    addresses = [line.split()[4] for line in lines if any(pid in line for pid in ours)]
-    assert len(addresses) >= 5
-    assert all(address.startswith("127.0.0.1:") for address in addresses), addresses
+    held = set()
+    for pid in (sshd, *service_processes(stack)):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                held.add(os.readlink(descriptor))
+    tables = [
+        path for path in Path("/proc/net").iterdir() if re.fullmatch("(tcp|udp)6?", path.name)
+    ]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    listening = [row for row in rows if row[3] in ("0A", "07") and f"socket:[{row[9]}]" in held]
+    assert len(listening) >= 5
+    assert {row[1].split(":")[0] for row in listening} == {"0100007F"}  # 127.0.0.1
 
 
 def test_an_engines_environment_stays_text(stack):
@@ -187,6 +195,16 @@ def test_removing_a_client_revokes_its_key_and_restarts_nothing(stack, outputs):
     assert pids() == before
     stack.configure(clients=["default", "ada"]).up()
     assert stack.outputs().api_key("ada") != outputs.api_key("ada")
+
+
+def test_a_key_is_rotated_by_replacing_it(stack):
+    old = stack.outputs()
+    stack.up("--replace", "**ApiKey::fleet/ada")
+    url, keys = (
+        old.endpoint("dev", "ollama").url,
+        [old.api_key("ada"), stack.outputs().api_key("ada")],
+    )
+    assert [status_of(url, "GET", "/v1/models", key) for key in keys] == [401, 200]
 
 
 def test_services_come_back_after_kill_9(stack, outputs):

@@ -29,6 +29,7 @@ _PACKAGES = {
     "ollama": "ollama=0.24.0=cpu*",
     "llamacpp": "llama.cpp=9222=cpu*",
     "caddy": "caddy==2.11.2",
+    "python": "python=3.9",
 }
 
 
@@ -154,3 +155,10 @@ def single_program_release(name, path):
             tar.add(conda("caddy") / "bin/caddy", "caddy")
         else:
             tar.add(os.path.realpath(shutil.which(name)), f"{name}-release/{name}")
+
+
+@cached("pulumi-release.tar.gz")
+def pulumi_release(path):
+    with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as tar:
+        for program in Path(shutil.which("pulumi")).resolve().parent.glob("pulumi*"):
+            tar.add(program, f"pulumi/{program.name}")

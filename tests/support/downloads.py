@@ -17,6 +17,7 @@ from pathlib import Path
 from gpunode.plan.engines import RULES
 from gpunode.plan.setting import TOOL_VERSIONS
 from tests.support import assets
+from tests.support.stacks import REPOSITORY
 
 OLLAMA_VERSION = RULES["ollama"].BUILDS["release", "cpu"].version
 LLAMACPP_TAG = RULES["llamacpp"].BUILDS["release", "cpu"].version
@@ -140,8 +141,20 @@ class Downloads(http.server.ThreadingHTTPServer):
             self.files[f"/v2/library/smol/blobs/{blob.name.replace('-', ':')}"] = blob
         return f"{self.url}/library/smol"
 
+    def add_micromamba(self):
+        name, program = "micromamba-linux-64", Path(shutil.which("micromamba"))
+        files = {name: program, f"{name}.sha256": f"{digest(program)}\n".encode()}
+        self.add_release("mamba-org/micromamba-releases", TOOL_VERSIONS["micromamba"], files)
+
+    def add_pulumi(self):
+        archive = assets.pulumi_release()
+        version = re.search(r"PULUMI_VERSION=(.*)", (REPOSITORY / "scripts/setup").read_text())[1]
+        name = f"pulumi-v{version}-linux-x64.tar.gz"
+        sums = {f"pulumi-{version}-checksums.txt": f"{digest(archive)}  {name}\n".encode()}
+        self.add_release("pulumi/pulumi", f"v{version}", {name: archive, **sums})
+
     def add_makers(self):
-        """The x86-64 release of every program, and the repository `test/smol`."""
+        """The x86-64 release of the engines, Caddy and uv, and the repository `test/smol`."""
         name, archive = "ollama-linux-amd64.tar.zst", assets.ollama_release()
         sums = f"{'0' * 64}  ./ollama-darwin.tgz\n{digest(archive)}  ./{name}\n".encode()
         self.add_release(
@@ -159,10 +172,6 @@ class Downloads(http.server.ThreadingHTTPServer):
         name, archive = "uv-x86_64-unknown-linux-musl.tar.gz", assets.single_program_release("uv")
         sums = {f"{name}.sha256": f"{digest(archive)} *{name}\n".encode()}
         self.add_release("astral-sh/uv", TOOL_VERSIONS["uv"], {name: archive, **sums})
-
-        name, program = "micromamba-linux-64", Path(shutil.which("micromamba"))
-        files = {name: program, f"{name}.sha256": f"{digest(program)}\n".encode()}
-        self.add_release("mamba-org/micromamba-releases", TOOL_VERSIONS["micromamba"], files)
 
         self.add_repository("test/smol", {"smol-Q8_0.gguf": assets.chat_model(), "README.md": b"."})
         return self

@@ -39,7 +39,8 @@ class Sshd:
 
     def __enter__(self):
         if os.geteuid() == 0:
-            os.makedirs("/run/sshd", exist_ok=True)
+            for folder in ("/run/sshd", "/var/empty"):  # Debian's sshd, and conda-forge's
+                os.makedirs(folder, exist_ok=True)
         program = shutil.which("sshd", path=f"/usr/sbin:{os.environ['PATH']}")
         self._process = subprocess.Popen(
             [program, "-D", "-f", self.folder / "config", "-E", self.log]

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from gpunode.node import archives, conda, download, hub, tools
+from gpunode.node import archives, conda, download, hub, packages, tools
 from gpunode.node.engines.llamacpp_install import choose_cuda_assets
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job
@@ -63,7 +63,7 @@ def test_an_arm_node_asks_for_the_arm_release(job, downloads, monkeypatch):
 def test_micromamba_comes_from_its_release_where_nobody_has_it(
     tmp_path, job, downloads, monkeypatch
 ):
-    downloads.add_makers()
+    downloads.add_micromamba()
     monkeypatch.setenv("PATH", str(tmp_path))
     conda.create(job, tmp_path / "env", ["ca-certificates"])
     assert downloads.fetched("/micromamba-linux-64")
@@ -126,3 +126,13 @@ def test_the_cuda_build_fits_driver_and_gpu(driver, capability, cuda):
     )
     build = f"llama-b1-bin-ubuntu-cuda-{cuda}-x64.tar.gz"
     assert chosen == [build, f"cudart-{build}"]
+
+
+def test_dnf_gets_its_own_names_for_packages(tmp_path, monkeypatch):
+    (tmp_path / "dnf").write_text(f'#!/bin/sh\necho "$@" >{tmp_path}/asked\n')
+    (tmp_path / "dnf").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    packages.install(
+        Job(Layout("systemd", tmp_path, tmp_path), "t", {}, {}, {}, {}), ["g++", "make"]
+    )
+    assert (tmp_path / "asked").read_text() == "install -y gcc-c++ make\n"

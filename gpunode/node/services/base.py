@@ -103,6 +103,10 @@ class Manager(abc.ABC):
     def restart(self, job: Job, name: str) -> None: ...
 
     @abc.abstractmethod
+    def pause(self, name: str) -> None:
+        """Stop the service until `restart`."""
+
+    @abc.abstractmethod
     def pid(self, name: str) -> int | None: ...
 
     @abc.abstractmethod

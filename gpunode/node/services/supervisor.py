@@ -126,7 +126,7 @@ class Supervisor(Manager):
             self._start(job)
         return changed
 
-    def _drop(self, name: str) -> None:
+    def pause(self, name: str) -> None:
         self._call("stopProcessGroup", name)
         self._call("removeProcessGroup", name)
 
@@ -134,10 +134,10 @@ class Supervisor(Manager):
         with job.exclusively("supervisor"):
             self.definition(name).unlink(missing_ok=True)
             self._configure()
-        self._drop(name)
+        self.pause(name)
 
     def restart(self, job: Job, name: str) -> None:
-        self._drop(name)
+        self.pause(name)
         self._call("reloadConfig")
         if not self._call("addProcessGroup", name):
             raise StepError(f"supervisord refused {name}; see {self.layout.services}")

@@ -68,8 +68,11 @@ WantedBy=multi-user.target
             job.run(["systemctl", "daemon-reload"], "systemd could not reload")
         return changed
 
-    def unregister(self, job: Job, name: str) -> None:
+    def pause(self, name: str) -> None:
         output_of("systemctl", "stop", _unit(name), timeout=60)
+
+    def unregister(self, job: Job, name: str) -> None:
+        self.pause(name)
         Path("/etc/systemd/system/multi-user.target.wants", _unit(name)).unlink(missing_ok=True)
         self.definition(name).unlink(missing_ok=True)
         job.run(["systemctl", "daemon-reload"], "systemd could not reload")

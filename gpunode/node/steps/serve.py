@@ -165,6 +165,7 @@ def apply(job: Job) -> Json:
     ):
         figures = {}
     untested.touch()
+    paused = _pause_leaving_engines(job, endpoint.manager)
     try:
         changed = endpoint.switch()
         models = endpoint.engine.models
@@ -174,11 +175,28 @@ def apply(job: Job) -> Json:
         cause = first_fatal(lines)
         problem = f"{error}: {cause}" if cause else str(error)
         log = getattr(error, "log", None) or lines[-TAIL_LINES:]
-        raise StepError(f"{problem}. {_roll_back(job, endpoint)}", log) from error
+        outcome = _roll_back(job, endpoint)
+        for name in paused:
+            endpoint.manager.restart(job, name)
+        if paused:
+            outcome = f"{outcome} What it was to replace is started again."
+        raise StepError(f"{problem}. {outcome}", log) from error
     untested.unlink()
     job.memory["files"] = {str(path): files.checksum(path) for path in endpoint.watched_files()}
     endpoint.engine.prune()
     return {"tests": figures}
+
+
+def _pause_leaving_engines(job: Job, manager: services.Manager) -> list[str]:
+    """Pulumi deletes last, and until then they would hold the GPU, and perhaps our port."""
+    others = [
+        name for name in manager.names() if name.partition(".")[2] not in job.context["engines"]
+    ]
+    leaving = list(filter(manager.pid, others))
+    for name in leaving:
+        job.note(f"stopping {name}, which left the stack file")
+        manager.pause(name)
+    return leaving
 
 
 def _serving(params: Json) -> Json:
@@ -188,7 +206,7 @@ def _serving(params: Json) -> Json:
 def _roll_back(job: Job, failed: Endpoint) -> str:
     if not job.record:
         failed.stop()
-        return "Nothing was left running."
+        return "It is stopped."
     job.note("going back to the previous settings")
     try:
         previous = Endpoint(job, job.record["params"])
