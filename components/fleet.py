@@ -9,7 +9,9 @@ from typing import Any
 import pulumi
 from pulumi.runtime import config, settings
 
+from components.machines import Commons
 from components.node import GpuNode
+from components.pricing import Pricing
 from dynamic_providers.api_key import ApiKey
 from dynamic_providers.identity import Identity
 from gpunode.errors import GpunodeError
@@ -24,7 +26,11 @@ class Fleet(pulumi.ComponentResource):
     def __init__(
         self, name: str, plan: FleetPlan | None = None, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        plan = plan or _plan_from_config()
+        try:
+            plan = plan or _plan_from_config()
+            allow_from = _resolved(plan.allow_from)
+        except GpunodeError as error:
+            raise pulumi.RunError(str(error)) from None
         super().__init__("gpunode:index:Fleet", name, None, opts)
         for warning in plan.warnings:
             pulumi.warn(warning, self)
@@ -34,7 +40,12 @@ class Fleet(pulumi.ComponentResource):
         api_keys = {
             client: ApiKey(f"{name}/{client}", client, inside).key for client in plan.clients
         }
-        self.nodes = {node.name: GpuNode(node, identity, api_keys, inside) for node in plan.nodes}
+        self._pricing = Pricing(plan, identity.token, self)
+        commons = Commons(
+            identity.token, identity.private_key, allow_from, self._pricing.cleared_token
+        )
+        self.nodes = {node.name: GpuNode(node, commons, api_keys, inside) for node in plan.nodes}
+        self._pricing.announce(f"{name}/price", self.nodes)
         described = asyncio.ensure_future(self._describe_nodes())
         self.outputs: dict[str, pulumi.Input[Any]] = {
             "schema": SCHEMA,
@@ -42,7 +53,7 @@ class Fleet(pulumi.ComponentResource):
             "nodes": pulumi.Output.all(described).apply(
                 lambda one: pulumi.Output.from_input(one[0])
             ),
-            "usd_per_hour": 0,
+            "usd_per_hour": pulumi.Output.from_input(self._total()),
             "api_keys": pulumi.Output.secret(api_keys),
             "ssh_private_key": identity.private_key,
             "ca_certificate": "",
@@ -52,7 +63,13 @@ class Fleet(pulumi.ComponentResource):
         self.register_outputs({})
 
     async def _describe_nodes(self) -> dict[str, Any]:
-        return {name: await node.describe() for name, node in self.nodes.items()}
+        return {
+            name: await node.describe(await self._pricing.of(node) or 0)
+            for name, node in self.nodes.items()
+        }
+
+    async def _total(self) -> float:
+        return round(sum([await self._pricing.of(node) or 0 for node in self.nodes.values()]), 6)
 
     async def _endpoints(self, nodes: "asyncio.Future[dict[str, Any]]") -> dict[str, Any]:
         groups: dict[str, Any] = {}
@@ -85,10 +102,15 @@ def _plan_from_config() -> FleetPlan:
     given = {**config.get_config_env(), **config.CONFIG.get()}
     values = {key: _as_utf8(value) for key, value in given.items()}
     setting = Setting(pulumi.get_project(), pulumi.get_stack(), Path.cwd(), os.environ)
-    try:
-        return plan_fleet(values, [key for key in values if config.is_config_secret(key)], setting)
-    except GpunodeError as error:
-        raise pulumi.RunError(str(error)) from None
+    return plan_fleet(values, [key for key in values if config.is_config_secret(key)], setting)
+
+
+def _resolved(sources: list[str]) -> list[str]:
+    if not sources:
+        return []
+    from gpunode.clouds import operator_address
+
+    return operator_address.resolved(sources)
 
 
 def _mention_parallel_limit(plan: FleetPlan) -> None:

@@ -1,6 +1,8 @@
 """Turns a machine that answers SSH into a node: the preflight, then the steps."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import pulumi
 
@@ -22,21 +24,36 @@ class Provisioning(pulumi.ComponentResource):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("gpunode:index:Provisioning", plan.name, None, opts)
+        inside = pulumi.ResourceOptions(parent=self, deleted_with=machine.deleted_with)
+        shared = {"usd_per_hour": machine.usd_per_hour, "ssh": plan.timeouts.ssh}
         self.host = Host(
             plan.name,
             machine.id,
             machine.login,
+            machine.opened,
             plan.needs,
             token,
-            plan.timeouts,
-            pulumi.ResourceOptions(parent=self),
+            shared | {"boot": plan.timeouts.boot},
+            inside,
         )
+        life = pulumi.Output.all(machine.id, machine.generation).apply(_life)
         self.steps: dict[str, Step] = {}
-        context = {"group": plan.group, "ssh": plan.timeouts.ssh}
         for step in plan.steps:
-            earlier = [self.steps[name] for name in step.after]
-            options = pulumi.ResourceOptions(parent=self, depends_on=earlier)
+            if step.takes_device:
+                step = dataclasses.replace(step, params=step.params | {"device": machine.device})
+            earlier = pulumi.ResourceOptions(depends_on=[self.steps[name] for name in step.after])
             self.steps[step.name] = Step(
-                plan.name, step, machine.id, self.host.connection, api_keys, context, options
+                plan.name,
+                step,
+                life,
+                self.host.connection,
+                api_keys,
+                shared | {"group": plan.group},
+                inside.merge(earlier),
             )
         self.register_outputs({})
+
+
+def _life(values: list[Any]) -> str:
+    machine, generation = values
+    return f"{machine}#{generation:g}" if generation else str(machine)

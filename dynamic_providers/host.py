@@ -14,7 +14,6 @@ from gpunode.node import Json
 from gpunode.plan.fleet import node_names
 from gpunode.plan.login import SECRET_FIELDS, Connection, Login
 from gpunode.plan.needs import Needs
-from gpunode.spec.stack import Timeouts
 
 _claimed: dict[tuple[str, ...], str] = {}  # in this run, when no step shows it on the host yet
 _claiming = threading.Lock()
@@ -34,6 +33,11 @@ class HostLifecycle(Lifecycle):
     OUTPUTS = ("facts", "problem")
     SECRET_OUTPUTS = ("connection",)
     COMPARED = ("machine", "login", "secrets", "needs", "owner")
+
+    def changes(self, olds: Json, news: Json) -> list[str]:
+        # What kept the refresh out may just have been mended, and the outputs must not say failed.
+        is_reopened = olds["problem"] and olds.get("opened") != news["opened"]
+        return super().changes(olds, news) + (["opened"] if is_reopened else [])
 
     def create(self, news: Json) -> Json:
         return self._admit(news, _login(news), None)
@@ -78,7 +82,7 @@ class HostLifecycle(Lifecycle):
             first = _claimed.setdefault((report.summary["hostname"], *_place(connection)), node)
         if first != node:
             raise GpunodeError(f"the host is already the node {first}; remove one of the two")
-        if before and _place(before) != _place(connection):
+        if before and not before.is_rented and _place(before) != _place(connection):
             try:
                 _release(before, row, patience=0)
             except GpunodeError as error:
@@ -98,7 +102,8 @@ class HostLifecycle(Lifecycle):
 
     def delete(self, olds: Json) -> None:
         connection = Connection(**olds["connection"])
-        _release(connection, runtime.Row(olds), connection.patience(olds["context"].get("ssh")))
+        if not connection.is_rented:
+            _release(connection, runtime.Row(olds), connection.patience(olds["context"].get("ssh")))
 
 
 def _login(props: Json) -> Login:
@@ -130,9 +135,10 @@ class Host(StoredResource, module="gpunode", name="Host"):
         node: str,
         machine: pulumi.Input[str],
         login: Mapping[str, pulumi.Input[Any]],
+        opened: pulumi.Input[Any],
         needs: Needs,
         token: pulumi.Input[str],
-        timeouts: Timeouts,
+        context: Json,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         stack = {"project": pulumi.get_project(), "stack": pulumi.get_stack()}
@@ -142,6 +148,7 @@ class Host(StoredResource, module="gpunode", name="Host"):
             "secrets": secret({key: value for key, value in login.items() if key in SECRET_FIELDS}),
             "needs": needs.model_dump(exclude_defaults=True),
             "owner": {**stack, "node": node, "token": token},
-            "context": {"boot": timeouts.boot, "ssh": timeouts.ssh},
+            "opened": opened,
+            "context": context,
         }
         super().__init__(LIFECYCLE, node, f"{node}: host", inputs, opts)

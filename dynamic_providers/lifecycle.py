@@ -5,6 +5,8 @@ from typing import ClassVar
 
 from gpunode.node import Json
 
+IN_PLACE = "in place"  # a `condition` without drift
+
 
 class Lifecycle(abc.ABC):
     """Properties arrive as plain values. What the methods return is stored on top of the inputs."""
@@ -13,6 +15,7 @@ class Lifecycle(abc.ABC):
     SECRET_OUTPUTS: ClassVar[tuple[str, ...]] = ()
     COMPARED: ClassVar[tuple[str, ...]] = ()  # inputs whose change means an update
     REPLACED_BY: ClassVar[tuple[str, ...]] = ()  # and those of them that mean a replacement
+    DELETE_FIRST: ClassVar[bool] = True
 
     def inputs(self, props: Json) -> Json:
         return {k: v for k, v in props.items() if k not in (*self.OUTPUTS, *self.SECRET_OUTPUTS)}
@@ -25,7 +28,12 @@ class Lifecycle(abc.ABC):
     def create(self, news: Json) -> Json:
         """Must be safe to repeat: a killed `up` runs it again."""
 
-    def read(self, olds: Json) -> Json:
+    def announce(self, olds: Json, news: Json) -> None:
+        """Called in every preview and `up`, with the old inputs. It must not use the network."""
+        return
+
+    def read(self, olds: Json) -> Json | None:
+        """None means that it is gone for certain, and takes it out of the state."""
         return {}
 
     def update(self, olds: Json, news: Json) -> Json:

@@ -19,6 +19,7 @@ from pulumi.runtime.proto import engine_pb2, engine_pb2_grpc
 
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
+from gpunode.plan.rental import dollars
 
 THREADS = 1024  # a limit only: they are made as needed
 
@@ -124,5 +125,7 @@ def plain_errors(props: Json) -> Iterator[None]:
         if not isinstance(error, GpunodeError):
             frames = "".join(traceback.format_tb(error.__traceback__, limit=50))
             text = f"a fault in gpunode: {type(error).__name__}: {error}\n{frames}"
+        if price := props.get("context", {}).get("usd_per_hour"):
+            text += f"\nThe machine bills {dollars(price)} an hour until pulumi destroy."
         cause = error if os.environ.get("GPUNODE_DEBUG") else None
         raise Error(f"{props.get('title')}: {text}") from cause

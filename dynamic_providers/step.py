@@ -8,7 +8,7 @@ import pulumi
 from pulumi.output import Unknown
 
 from dynamic_providers import runtime
-from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.lifecycle import IN_PLACE, Lifecycle
 from dynamic_providers.resource import StoredResource, secret
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
@@ -16,7 +16,7 @@ from gpunode.plan.login import Connection
 from gpunode.plan.nodes import StepPlan
 from gpunode.remote.errors import NodeError, NoLogin
 
-IN_PLACE = "in place"
+_RENTED_PATIENCE = 10
 
 _turns: dict[str, threading.Lock] = {}
 _failed: dict[str, str] = {}  # a group, and the step whose change failed first
@@ -109,7 +109,13 @@ class StepLifecycle(Lifecycle):
         return {"condition": "; ".join(drift) or IN_PLACE}
 
     def delete(self, olds: Json) -> None:
-        _run(olds, "remove")
+        if not Connection(**olds["connection"]).is_rented:
+            _run(olds, "remove")
+            return
+        try:
+            _run(olds | {"context": olds["context"] | {"ssh": _RENTED_PATIENCE}}, "remove")
+        except NoLogin as error:
+            runtime.Row(olds).warn(f"{olds['title']}: {error}. Its work stays on the machine.")
 
 
 LIFECYCLE = StepLifecycle()

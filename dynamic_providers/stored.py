@@ -22,13 +22,20 @@ class Provider(dynamic.ResourceProvider):
     def configure(self, req: dynamic.ConfigureRequest) -> None:
         runtime.start(req.config)
 
+    def check(self, _olds: dict[str, Any], news: dict[str, Any]) -> dynamic.CheckResult:
+        with runtime.plain_errors(news):
+            _lifecycle(news).announce(properties.unpack(_olds), properties.unpack(news))
+        return dynamic.CheckResult(news, [])
+
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
         olds, news = properties.unpack(_olds), properties.unpack(_news)
         with runtime.plain_errors(news):
             lifecycle = _lifecycle(news)
             changed = lifecycle.changes(olds, news)
         replaces = [key for key in changed if key in lifecycle.REPLACED_BY]
-        return dynamic.DiffResult(bool(changed), replaces, delete_before_replace=True)
+        return dynamic.DiffResult(
+            bool(changed), replaces, delete_before_replace=lifecycle.DELETE_FIRST
+        )
 
     def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
         news = properties.unpack(props)
@@ -41,11 +48,14 @@ class Provider(dynamic.ResourceProvider):
         try:
             with runtime.plain_errors(olds):
                 lifecycle = _lifecycle(olds)
-                found = olds | lifecycle.read(olds)
+                changes = lifecycle.read(olds)
         except runtime.Error as error:
             # A read that fails would block `up` and `destroy` for the whole stack.
             runtime.Row(olds).warn(str(error))
             return dynamic.ReadResult(id_, props)
+        if changes is None:
+            return dynamic.ReadResult("", {})
+        found = olds | changes
         before, inputs = lifecycle.inputs(olds), lifecycle.inputs(found)
         drifted = properties.pack(inputs) if inputs != before else None
         return dynamic.ReadResult(id_, properties.pack(found), drifted)

@@ -1,17 +1,16 @@
-"""Machines. Each provider is a module of its name here, with a function `make`."""
+"""Machines. Each kind is a module here with a function `make`; the clouds share `rented`."""
 
 import importlib
 
 import pulumi
 
-from components.machines.base import Machine
-from dynamic_providers.identity import Identity
+from components.machines.base import Commons, Machine
 from gpunode.plan.nodes import NodePlan
 
-__all__ = ["Machine", "make"]
+__all__ = ["Commons", "Machine", "make"]
 
 
-def make(plan: NodePlan, identity: Identity, parent: pulumi.Resource) -> Machine:
-    module = importlib.import_module(f"{__name__}.{plan.provider}")
-    machine: Machine = module.make(plan, identity, parent)
+def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
+    module = importlib.import_module(f"{__name__}.{'rented' if plan.rental else plan.provider}")
+    machine: Machine = module.make(plan, commons, parent)
     return machine

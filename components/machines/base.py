@@ -1,4 +1,4 @@
-"""What Provisioning needs to know of a machine."""
+"""What Provisioning needs to know of a machine, and what a machine needs to know of its stack."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,3 +11,17 @@ import pulumi
 class Machine:
     id: pulumi.Input[str]  # when it changes, the host key is pinned anew and all steps run again
     login: Mapping[str, pulumi.Input[Any]] = field(repr=False)  # keys of gpunode.plan.login.Login
+    generation: pulumi.Input[int] = 0  # when it changes, all steps look at their work again
+    opened: pulumi.Input[Any] = 0  # when it changes, a host that did not answer is tried again
+    device: pulumi.Input[str] = ""  # of the volume for the models
+    usd_per_hour: pulumi.Input[float] = 0
+    deleted_with: pulumi.Resource | None = None  # takes the machine along, so nothing is undone
+
+
+@dataclass(frozen=True)
+class Commons:
+    token: pulumi.Output[str]  # a host or a machine that carries another is not this stack's
+    private_key: pulumi.Output[str] = field(repr=False)
+    allow_from: list[str] = field(default_factory=list)
+    # The same token, once the price caps have been checked.
+    cleared_token: pulumi.Output[str] | None = None

@@ -2,11 +2,10 @@
 
 import pulumi
 
-from components.machines.base import Machine
-from dynamic_providers.identity import Identity
+from components.machines.base import Commons, Machine
 from gpunode.plan.nodes import NodePlan
 
 
-def make(plan: NodePlan, identity: Identity, parent: pulumi.Resource) -> Machine:
+def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
     assert plan.login
     return Machine(plan.login.address, plan.login.to_json())

@@ -21,6 +21,10 @@ from gpunode.remote import examine, keys
 AT_ONCE = 32
 
 
+class _NotRented(Exception):
+    pass
+
+
 @contextlib.contextmanager
 def _way_in(plan: NodePlan, state: State, setting: Setting) -> Iterator[tuple[Login, Json | None]]:
     """The login that `pulumi up` would use, and the layout that it would keep."""
@@ -32,6 +36,10 @@ def _way_in(plan: NodePlan, state: State, setting: Setting) -> Iterator[tuple[Lo
         yield plan.login.model_copy(update=pins), layout
     elif plan.login:
         yield plan.login, None
+    elif plan.rental:
+        if not (before and before.is_rented):
+            raise _NotRented
+        yield before, before.layout
     elif os.name != "posix":
         raise GpunodeError("provider: local needs a POSIX sshd; use WSL, or provider: ssh")
     else:
@@ -53,6 +61,8 @@ def findings_of(plan: NodePlan, state: State, setting: Setting, names: set[str])
         with _way_in(plan, state, setting) as (login, layout):
             is_node = names.__contains__
             return examine.examine(login, plan.needs, owner, layout, is_node=is_node).findings
+    except _NotRented:
+        return [Finding("machine", "warn", "it has none to check yet", "see gpunode offers")]
     except examine.NoPython as error:
         if error.can_be_installed:
             fix = "pulumi up installs it, and then runs the other checks"

@@ -1,9 +1,6 @@
 """`gpunode forget`."""
 
-import sys
-
-import typer
-
+from gpunode.cli import terminal
 from gpunode.cli.state import Node, State
 from gpunode.errors import GpunodeError, suggestion
 from gpunode.remote import pool
@@ -20,14 +17,17 @@ def _answers(node: Node) -> bool:
 def run(state: State, name: str, yes: bool, force: bool) -> None:
     if not (node := state.nodes.get(name)):
         raise GpunodeError(f"there is no node {name}; {suggestion(name, state.nodes)}")
+    if node.claim:
+        raise GpunodeError(
+            f"{name} is rented, and would bill unseen; remove it from the stack file and run "
+            "pulumi up, which needs no SSH for that"
+        )
     if not force and _answers(node):
         raise GpunodeError(
             f"{name} answers, and its services would stay running; remove it from the stack file "
             "and run pulumi up, or add --force"
         )
     if not yes:
-        if not sys.stdin.isatty():
-            raise GpunodeError(f"there is no terminal to ask on; add --yes to forget {name}")
-        typer.confirm(f"Forget {name}? If its host comes back, our services still run", abort=True)
+        terminal.confirm(f"Forget {name}? If its host comes back, our services still run")
     state.project.pulumi("state", "delete", node.urn, "--target-dependents", "--yes")
     print(f"Forgot {name}. Remove it from the stack file, or the next pulumi up sets it up anew.")

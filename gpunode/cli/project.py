@@ -19,6 +19,10 @@ def _root(start: Path) -> Path:
     raise GpunodeError(f"there is no Pulumi.yaml in {start} or above; change to the project")
 
 
+def _resources(export: str) -> list[dict[str, Any]]:
+    return (json.loads(export).get("deployment") or {}).get("resources") or []
+
+
 class Project:
     def __init__(self, stack: str | None) -> None:
         self._stack = ["--stack", stack] if stack else []
@@ -26,12 +30,12 @@ class Project:
         self.folder = _root(self.started_in)
         os.chdir(self.folder)  # paths in the stack file and in the state are relative to it
 
-    def pulumi(self, *arguments: str) -> str:
+    def pulumi(self, *arguments: str, stack: list[str] | None = None) -> str:
         search = os.pathsep.join([os.environ.get("PATH", ""), str(self.folder / ".tools" / "bin")])
         if not (program := shutil.which("pulumi", path=search)):
             raise GpunodeError("the pulumi command is missing; install it, or run scripts/setup")
         done = subprocess.run(
-            [program, *arguments, *self._stack, "--non-interactive"],
+            [program, *arguments, *(self._stack if stack is None else stack), "--non-interactive"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -43,15 +47,25 @@ class Project:
         return done.stdout
 
     def resources(self) -> list[dict[str, Any]]:
-        exported = json.loads(self.pulumi("stack", "export", "--show-secrets"))
-        return (exported.get("deployment") or {}).get("resources") or []
+        return _resources(self.pulumi("stack", "export", "--show-secrets"))
+
+    def config(self) -> dict[str, Any]:
+        return dict(json.loads(self.pulumi("config", "--json", "--show-secrets")))
+
+    def all_resources(self) -> dict[str, list[dict[str, Any]]]:
+        """Of each of the project's stacks in this backend, with secrets concealed."""
+        names = [
+            stack["name"] for stack in json.loads(self.pulumi("stack", "ls", "--json", stack=[]))
+        ]
+        exports = {n: self.pulumi("stack", "export", stack=["--stack", n]) for n in names}
+        return {name: _resources(text) for name, text in exports.items()}
 
     def plan(self) -> tuple[Setting, FleetPlan]:
         """What the stack file asks for now, which the state may not hold yet."""
         name = self.pulumi("stack", "--show-name", "--fully-qualify-stack-names").strip()
         project, stack = name.split("/")[-2:]
         setting = Setting(project, stack, self.folder, os.environ)
-        entries = json.loads(self.pulumi("config", "--json", "--show-secrets"))
+        entries = self.config()
         values = {key: entry.get("value") for key, entry in entries.items()}
         secret_keys = [key for key, entry in entries.items() if entry.get("secret")]
         return setting, plan_fleet(values, secret_keys, setting)

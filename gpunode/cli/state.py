@@ -34,6 +34,7 @@ class Node:
     provider: str = ""
     planned: list[str] = field(default_factory=list)  # its steps, as of the last `up`
     local_ports: dict[str, int] = field(default_factory=dict)
+    claim: Json = field(default_factory=dict)  # of a rented one
     host: Json = field(default_factory=dict, repr=False)
     steps: dict[str, Json] = field(default_factory=dict, repr=False)  # those that have succeeded
 
@@ -87,6 +88,8 @@ class State:
                 values.get("steps", []),
                 values.get("local_ports", {}),
             )
+        elif kind == "Claim" and (node := self.nodes.get(name.removesuffix("/claim"))):
+            node.claim = values
         elif kind == "Host" and name in self.nodes:
             self.nodes[name].host = values
         elif kind == "Step" and values["node"] in self.nodes:

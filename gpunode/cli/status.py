@@ -7,11 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
-from gpunode.cli import doctor
+from gpunode.cli import doctor, terminal
 from gpunode.cli.state import Node, State
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
@@ -60,6 +56,8 @@ def _status(node: Node, state: State, plan: Callable[[], tuple[Setting, FleetPla
         except GpunodeError as error:
             return Status("host", "unreachable", error.message)
         return judge(node, steps)
+    if node.claim:
+        return Status("machine", "waiting", "it is not set up, and may bill; see gpunode audit")
     # A host that was not admitted holds no record of why, so the checks are run again.
     setting, fleet = plan()
     plans = {planned.name: planned for planned in fleet.nodes}
@@ -89,12 +87,11 @@ def show(state: State, names: list[str], as_json: bool) -> bool:
 
 
 def _print(report: dict[str, Status]) -> None:
-    columns = (Column(title, overflow="fold") for title in ("NODE", "STATUS", "STAGE", "SERVES"))
-    table = Table(*columns, box=None, pad_edge=False)
-    for name, entry in report.items():
-        urls = "\n".join(f"{engine} {url}" for engine, url in entry.urls.items())
-        table.add_row(*map(Text, (name, entry.status, entry.stage, urls)))
-    Console().print(table)
+    rows = [
+        (name, entry.status, entry.stage, "\n".join(map(" ".join, entry.urls.items())))
+        for name, entry in report.items()
+    ]
+    terminal.print_table(("NODE", "STATUS", "STAGE", "SERVES"), rows)
     for name, entry in report.items():
         if entry.failure:
             print(f"\n{name}: {entry.stage}: {entry.failure}")

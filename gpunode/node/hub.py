@@ -5,7 +5,6 @@ huggingface_hub is not used because it starts a file again once its process has 
 
 from __future__ import annotations
 
-import fnmatch
 import json
 import re
 import urllib.parse
@@ -16,53 +15,9 @@ from typing import Any
 from gpunode.node import Json, download
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job
+from gpunode.node.model_files import choose_files
 
-DEFAULT_QUANTIZATION = "Q4_K_M"
-_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _PARALLEL_FILES = 4
-
-
-def is_projector(name: str) -> bool:
-    return "mmproj" in PurePosixPath(name).name.lower()
-
-
-def choose_files(names: list[str], wanted: str | None, safetensors: bool) -> list[str]:
-    """The files of one model, the main one first. `wanted` is a name, pattern or quantization."""
-    ggufs = sorted(name for name in names if name.endswith(".gguf"))
-    weights = [name for name in ggufs if not is_projector(name)]
-    if not weights:
-        if not safetensors or wanted:
-            raise StepError("it has no GGUF file; name a GGUF repository")
-        return _safetensors_files(names)
-    models = sorted({_PART.sub("", name) for name in weights})
-    matching = _matching(weights, wanted or DEFAULT_QUANTIZATION)
-    if not wanted and len(models) == 1:
-        matching = models
-    if len(matching) != 1:
-        raise StepError(f"set the model's file to one of: {', '.join(matching or models)}")
-    projectors = [name for name in ggufs if is_projector(name)]
-    projectors.sort(key=lambda name: not re.search(r"(?<!b)f16", name.lower()))
-    return [name for name in weights if _PART.sub("", name) == matching[0]] + projectors[:1]
-
-
-def _matching(weights: list[str], wanted: str) -> list[str]:
-    ending = re.compile(rf"(^|[-_./]){re.escape(wanted)}\.gguf$", re.IGNORECASE)
-    found = (
-        [name for name in weights if wanted in (name, _PART.sub("", name))]
-        or [name for name in weights if fnmatch.fnmatch(name, wanted)]
-        or [name for name in weights if ending.search(_PART.sub("", name))]
-    )
-    return sorted({_PART.sub("", name) for name in found})
-
-
-def _safetensors_files(names: list[str]) -> list[str]:
-    weights = sorted(n for n in names if "/" not in n and n.endswith(".safetensors"))
-    # Some repositories hold the same weights twice.
-    weights = [name for name in weights if not name.startswith("consolidated")] or weights
-    if not weights:
-        raise StepError("it has neither GGUF nor safetensors files; name another repository")
-    settings = re.compile(r"[^/]+\.(json|model|jinja)|\d+_\w+/[^/]+\.(json|safetensors)")
-    return weights + sorted(name for name in names if settings.fullmatch(name))
 
 
 class Repository:

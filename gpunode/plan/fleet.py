@@ -11,12 +11,13 @@ from gpunode.plan.login import Login
 from gpunode.plan.needs import Needs
 from gpunode.plan.nodes import BASE, EndpointPlan, NodePlan, StepPlan
 from gpunode.plan.ports import Ports
+from gpunode.plan.renting import allowed_sources, on_a_volume, plan_rental, refuse_shared_volumes
 from gpunode.plan.serving import ResolvedEngine, download_sources, engine_steps, resolve_engine
 from gpunode.plan.setting import Setting, tool_settings
 from gpunode.spec.addresses import parse_destination
 from gpunode.spec.engines import Engine
+from gpunode.spec.hosts import Host
 from gpunode.spec.load import read_stack
-from gpunode.spec.machines import Host
 from gpunode.spec.problems import KeyPath, Problems
 from gpunode.spec.stack import MOST_NODES, Group, Stack
 
@@ -28,6 +29,8 @@ class FleetPlan:
     clients: list[str]
     nodes: list[NodePlan]
     warnings: list[str]
+    allow_from: list[str] = field(default_factory=list)  # empty if no firewall needs it
+    cloud_keys: dict[str, str | None] = field(default_factory=dict, repr=False)
 
 
 def plan_fleet(
@@ -43,8 +46,12 @@ def plan_fleet(
     _refuse_doubles(drafts, problems)
     _assign_ports(drafts, setting, problems)
     nodes = [_plan_node(draft, stack, setting, problems) for draft in drafts]
+    rentals = [node.rental for node in nodes if node.rental]
+    refuse_shared_volumes(rentals, problems)
+    sources = allowed_sources(stack, setting, problems)
     problems.raise_if_any()
-    return FleetPlan(sorted(stack.clients), nodes, problems.warnings)
+    keys = {key: value for key, value in stack if key.endswith("_api_key")}
+    return FleetPlan(sorted(stack.clients), nodes, problems.warnings, sources, keys)
 
 
 def node_names(groups: Any) -> set[str]:
@@ -206,6 +213,10 @@ def _plan_node(draft: _Draft, stack: Stack, setting: Setting, problems: Problems
         start_at_boot=bool(engines) and not draft.is_local,
         ignore=sorted(set(group.preflight.ignore)),
     )
+    models = [model for engine in engines for model in engine.models]
+    rental = plan_rental(draft.name, draft.group_name, needs, models, stack, setting, problems)
+    if rental and rental.volume:
+        steps = on_a_volume(steps, group.models_dir)
     context = {
         "timeout": group.timeouts.step,
         "github": setting.github,
@@ -225,6 +236,7 @@ def _plan_node(draft: _Draft, stack: Stack, setting: Setting, problems: Problems
         provider=group.machine.provider,
         access=group.access.mode,
         login=_login(draft, stack, problems),
+        rental=rental,
         timeouts=group.timeouts,
         needs=needs,
         steps=[dataclasses.replace(step, context=context | step.context) for step in steps],

@@ -20,6 +20,7 @@ class Login(BaseModel):
     host_key: str | None = None  # as in known_hosts: the type, a space and the key
     jump_keys: dict[str, str] = {}
     is_new: bool = False  # just made, so that its key may not be in place yet
+    is_rented: bool = False  # it takes the stack's key alone, and its address was another's before
     local_folder: str | None = None  # of a private sshd on this machine, started when needed
 
     def to_json(self) -> Json:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from gpunode.node import Json
 from gpunode.plan.login import Login
 from gpunode.plan.needs import Needs
+from gpunode.plan.rental import Rental
 from gpunode.spec.stack import Timeouts
 
-BASE = "base"
+BASE, VOLUME = "base", "volume"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class StepPlan:
     after: tuple[str, ...] = (BASE,)
     revision: int = 1  # raise it when a kind's code must run again on existing nodes
     takes_api_keys: bool = False
+    takes_device: bool = False  # the volume's, which only the machine knows
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class NodePlan:
     provider: str
     access: str
     login: Login | None  # of a host that is there already
+    rental: Rental | None  # of one that is not
     timeouts: Timeouts
     needs: Needs
     steps: list[StepPlan]  # each after those it depends on

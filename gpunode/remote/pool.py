@@ -120,7 +120,7 @@ def patiently(
     try:
         return retrying(attempt)
     except Unreachable as error:
-        raise Unreachable(
-            f"{error}, after {clock() - started:.0f} s; check that it is on, "
-            "or retire it with gpunode forget"
-        ) from None
+        fix = "check that it is on, or retire it with gpunode forget"
+        if login.is_rented:
+            fix = "check gpunode:allow_from, and the machine in its cloud's console"
+        raise Unreachable(f"{error}, after {clock() - started:.0f} s; {fix}") from None

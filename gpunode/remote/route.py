@@ -47,6 +47,11 @@ def resolve(login: Login) -> list[Hop]:
         assert login.private_key
         port = sshd.ensure_running(Path(login.local_folder), login.private_key)
         return [Hop(login.address, "127.0.0.1", port, sshd.user())]
+    if login.is_rented:
+        user, host, written_port = parse_destination(login.address)
+        earlier, _, last = (login.jump or "").rpartition(",")
+        jumps = _chain(last, earlier or None, login, _MOST_HOPS) if last else []
+        return [*jumps, Hop(login.address, host, written_port or 22, user or "root")]
     return _chain(login.address, login.jump, login, _MOST_HOPS)
 
 

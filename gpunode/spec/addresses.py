@@ -1,4 +1,4 @@
-"""SSH destinations: `user@address:port`, where only the address is needed and may be an alias."""
+"""Networks, and SSH destinations: `user@address:port`, where the address may be an alias."""
 
 import ipaddress
 import re
@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 
 from gpunode.spec.values import Word
 
+SELF = "self"
 _DESTINATION = re.compile(
     r"(?:ssh://)?(?:(?P<user>\w[\w.@\\-]*)@)?"
     r"(?:\[(?P<bracketed>[\w:.%-]+)\]|(?P<host>\w[\w.-]*))(?::(?P<port>\d{1,5}))?/?",
@@ -49,5 +50,18 @@ def _chain(text: str) -> str:
     return ",".join(_one(part.strip()) for part in text.split(","))
 
 
+def _network(text: str) -> str:
+    if text.lower() == SELF:
+        return SELF
+    try:
+        return str(ipaddress.ip_network(text))
+    except ValueError:
+        # Bits beyond the prefix are not dropped: that would open more than was written.
+        raise ValueError(
+            f"{text!r} is no network; write self, 203.0.113.7 or 203.0.113.0/24"
+        ) from None
+
+
+Source = Annotated[Word, AfterValidator(_network)]
 Address = Annotated[Word, AfterValidator(_one)]
 Jumps = Annotated[Word, AfterValidator(_chain)]

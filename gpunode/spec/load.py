@@ -12,7 +12,7 @@ from gpunode.spec.problems import KeyPath, Problems
 from gpunode.spec.stack import Stack
 
 _PREFIX = "gpunode:"
-_SECRET_KEYS = ("secrets", "hf_token")
+_SECRET_KEYS = ("secrets", "hf_token", "hyperstack_api_key", "vast_api_key")
 
 
 def read_stack(
@@ -34,7 +34,7 @@ def read_stack(
             value = {} if key == "groups" else None
         elif key in _SECRET_KEYS and value and full_key not in secret_keys:
             problems.warn([written], "is not encrypted; set it with pulumi config set --secret")
-        data[written] = value if key == "hf_token" else _decoded(value)
+        data[written] = value if key in _SECRET_KEYS[1:] else _decoded(value)
     return _valid_part(data, problems)
 
 

@@ -5,53 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from gpunode.errors import suggestion
-from gpunode.spec.addresses import Address, Jumps, parse_destination
+from gpunode.spec.addresses import Address, parse_destination
 from gpunode.spec.base import Section, is_blank, match
-from gpunode.spec.engines import Engine
-from gpunode.spec.values import Environment, Line, Name, also_written_as, by_commas, one_of
-
-
-class Discovery(Section):
-    """Where to look on a node."""
-
-    nvidia_smi: Line = "nvidia-smi"
-    """The program that lists the GPUs."""
-
-
-class SshOptions(Section):
-    key_file: Line | None = None
-    """A private key, tried before the ssh agent's keys and those of the ssh config."""
-    jump: Jumps | None = None
-    """A jump host, or several with commas between them."""
-    ssh_config: Line | None = None
-    """A file to read in place of `~/.ssh/config`."""
-    sudo: bool | None = None
-    """`true` demands root; `false` installs under the user's home. By default sudo is used
-    where it works."""
-    sudo_password: Name | None = None
-    """The name of a secret in `gpunode:secrets`."""
-
-
-def _engine_or_false(value: Any) -> Any:
-    return False if str(value).lower() in ("false", "no", "off") else Engine.model_validate(value)
-
-
-class Host(SshOptions):
-    """One host: its address alone, or a mapping that overrides the machine and the group."""
-
-    SHORT_FOR = "address"
-
-    address: Address | None = None
-    """`user@address:port` or an ssh alias; by default the node's name."""
-    engines: dict[Name, Annotated[Engine | Literal[False], BeforeValidator(_engine_or_false)]] = {}
-    """Keys that replace those of the group's engine of that name. `false` leaves an engine out."""
-    vars: Environment = {}
-    """Added to the group's."""
-    discovery: Discovery | None = None
-    """Replaces the group's."""
-
-
-HostEntry = Annotated[Host, also_written_as(Host | str | None)]
+from gpunode.spec.hosts import Host, HostEntry, SshOptions, numbered
+from gpunode.spec.rented import DockerMachine, HyperstackMachine, VastMachine, without_suffix
+from gpunode.spec.values import Name, by_commas, one_of
 
 
 def _named_hosts(value: Any) -> Any:
@@ -76,9 +34,7 @@ class LocalMachine(Section):
     provider: Annotated[Literal["local"], one_of("local")]
 
     def nodes(self, group: str, count: int | None) -> dict[str, Host]:
-        return {
-            f"{group}-{number}": Host(sudo=False) for number in range(1 if count is None else count)
-        }
+        return numbered(group, count, Host(sudo=False))
 
 
 class SshMachine(SshOptions):
@@ -112,8 +68,14 @@ class SshMachine(SshOptions):
         }
 
 
-AnyMachine = LocalMachine | SshMachine
-_MACHINES: dict[str, type[AnyMachine]] = {"local": LocalMachine, "ssh": SshMachine}
+AnyMachine = LocalMachine | SshMachine | DockerMachine | HyperstackMachine | VastMachine
+_MACHINES: dict[str, type[AnyMachine]] = {
+    "local": LocalMachine,
+    "ssh": SshMachine,
+    "docker": DockerMachine,
+    "hyperstack": HyperstackMachine,
+    "vast": VastMachine,
+}
 
 
 def _machine(value: Any) -> Any:
@@ -126,7 +88,7 @@ def _machine(value: Any) -> Any:
     written = next((value[key] for key in value if match(key, ["provider"])), None)
     if is_blank(written):
         raise ValueError(f"has no provider; add one of: {', '.join(_MACHINES)}")
-    if not (provider := match(written, _MACHINES)):
+    if not (provider := match(without_suffix(written), _MACHINES)):
         raise ValueError(
             f"the provider {written!r} is not known; {suggestion(str(written), _MACHINES)}"
         )
@@ -134,5 +96,6 @@ def _machine(value: Any) -> Any:
 
 
 Machine = Annotated[
-    AnyMachine, BeforeValidator(_machine, json_schema_input_type=AnyMachine | Literal["local"])
+    AnyMachine,
+    BeforeValidator(_machine, json_schema_input_type=AnyMachine | Literal["local", "docker"]),
 ]

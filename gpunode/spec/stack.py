@@ -5,9 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
+from gpunode.spec.addresses import Source
 from gpunode.spec.base import Section
 from gpunode.spec.engines import Engine
-from gpunode.spec.machines import Discovery, Machine
+from gpunode.spec.hosts import Discovery
+from gpunode.spec.machines import Machine
+from gpunode.spec.rented import Price, Volume
 from gpunode.spec.steps import StepEntry
 from gpunode.spec.values import (
     Duration,
@@ -82,7 +85,7 @@ class Timeouts(Section):
     """Deadlines, such as `90s`, `20m` or `1h30m`."""
 
     boot: Duration = Field("20m", validate_default=True)
-    """For a machine's first boot to end, and for installing Python."""
+    """For a machine to start and its first boot to end, and for installing Python."""
     ssh: Duration | None = None
     """For a login, also after a lost connection: `1m` by default, and `5m` on a new machine."""
     step: Duration = Field("60m", validate_default=True)
@@ -119,6 +122,8 @@ class Group(Section):
     """The engines on each node."""
     models_dir: NodePath | None = None
     """Where the models are kept; see [hosts](hosts.md#files)."""
+    volume: Volume | None = None
+    """A disk for each node's models, which outlives the machine. Hyperstack only."""
     access: Annotated[Access, also_written_as(Access | str)] = Access()
     """How clients reach the endpoints."""
     steps: dict[Name, StepEntry] = {}
@@ -162,10 +167,19 @@ class Stack(Section):
     """The groups of nodes, by name. `{}` removes all nodes and keeps the keys."""
     clients: Annotated[Names, Field(min_length=1)] = ["default"]
     """Each gets an API key."""
+    allow_from: Annotated[list[Source], Field(min_length=1), listed(Source, by_commas)] = ["self"]
+    """Who may reach SSH through a cloud's firewall: addresses, networks, and `self` for yours.
+    Under `CI` it must be written."""
+    max_usd_per_hour: Price | None = None
+    """Nothing is rented that would take the whole stack above this."""
     secrets: dict[Name, Secret] = Field({}, repr=False)
     """Values that other keys refer to by name. Set one with
     `pulumi config set --secret --path gpunode:secrets.NAME`."""
     hf_token: Secret | None = Field(None, repr=False)
     """A Hugging Face token for gated and private models. It wins over `HF_TOKEN`."""
+    hyperstack_api_key: Secret | None = Field(None, repr=False)
+    """`HYPERSTACK_API_KEY` wins over it."""
+    vast_api_key: Secret | None = Field(None, repr=False)
+    """`VAST_API_KEY` wins over it. Without either, the key file of the `vastai` command is read."""
     tools: Tools = Tools()
     """The helper programs on a node."""

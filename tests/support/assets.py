@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import httpx
 import zstandard
 
-from gpunode.node import loopback, processes
+from gpunode.node import loopback, processes, tools
 from gpunode.node.files import checksum
 
 CACHE = Path(os.environ.get("GPUNODE_TEST_CACHE") or f"/var/tmp/gpunode-tests-{os.getuid()}")
@@ -162,3 +163,16 @@ def pulumi_release(path):
     with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as tar:
         for program in Path(shutil.which("pulumi")).resolve().parent.glob("pulumi*"):
             tar.add(program, f"pulumi/{program.name}")
+
+
+@cached("wheels")
+def node_wheels(path):
+    options = ["--only-binary=:all:", "--python-version=3.11", "-d", path]
+    run(sys.executable, "-m", "pip", "download", *options, tools.SUPERVISOR, tools.ZSTANDARD)
+
+
+@cached("client-{}")
+def makers_client(requirement, path):
+    """An environment of its own, since these pin other versions of our dependencies."""
+    run(sys.executable, "-m", "venv", path)
+    run(path / "bin/pip", "install", "-q", requirement)

@@ -29,6 +29,10 @@ def _open(content):
     return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
 
 
+def _size(content):
+    return content.stat().st_size if isinstance(content, Path) else len(content)
+
+
 @functools.cache
 def digest(content, algorithm="sha256"):
     with _open(content) as file:
@@ -70,7 +74,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._reply(416)
             return
         # Ollama asks every blob's answer for a Location.
-        self._reply(206 if span else 200, Content_Length=last + 1 - first, Location=self.path)
+        self._reply(
+            206 if span else 200,
+            Content_Length=last + 1 - first,
+            Location=self.path,
+            Content_Type="text/html" if path.endswith("/") else "application/octet-stream",
+        )
         file.seek(first)
         if self.command == "HEAD":
             return
@@ -124,7 +133,11 @@ class Downloads(http.server.ThreadingHTTPServer):
         self.files[f"/api/repos/{repository}/releases/tags/{tag}"] = _json({"assets": listed})
 
     def add_repository(self, name, files, token=None):
-        tree = [{"type": "file", "path": n, "lfs": {"oid": digest(c)}} for n, c in files.items()]
+        tree = [
+            {"type": "file", "path": file, "size": _size(content), "lfs": {"oid": digest(content)}}
+            for file, content in files.items()
+        ]
+        self.files[f"/api/models/{name}/tree/main"] = _json(tree)
         self.files[f"/api/models/{name}/revision/main"] = _json({"sha": _COMMIT})
         self.files[f"/api/models/{name}/tree/{_COMMIT}"] = _json(tree)
         for file, content in files.items():
@@ -140,6 +153,14 @@ class Downloads(http.server.ThreadingHTTPServer):
         for blob in (store / "blobs").iterdir():
             self.files[f"/v2/library/smol/blobs/{blob.name.replace('-', ':')}"] = blob
         return f"{self.url}/library/smol"
+
+    def add_index(self):
+        """A package index with what nodes install, for those that reach no registry."""
+        for wheel in assets.node_wheels().iterdir():
+            link = f'<a href="/files/{wheel.name}">{wheel.name}</a>'
+            self.files[f"/simple/{wheel.name.split('-')[0]}/"] = link.encode()
+            self.add_file(wheel.name, wheel)
+        return f"{self.url}/simple"
 
     def add_micromamba(self):
         name, program = "micromamba-linux-64", Path(shutil.which("micromamba"))

@@ -10,24 +10,24 @@ from tests.support import assets
 from tests.support.stacks import eventually
 
 _RIG = Path(__file__).parent.parent / "rigs" / "systemd-host"
-_FOLDER = assets.CACHE / "hosts"
-_NET = os.environ.get("SYSTEMD_HOST_NET", "77")
-BRIDGE = f"10.{_NET}.0.1"  # this machine, as the hosts see it
+FOLDER = assets.CACHE / "hosts"
+NET = os.environ.get("SYSTEMD_HOST_NET", "77")
+BRIDGE = f"10.{NET}.0.1"  # this machine, as the hosts see it
 _numbers = itertools.cycle(range(2, 200))
 
 
 def rig(command, *arguments):
-    return assets.run(_RIG, command, _FOLDER, *arguments)
+    return assets.run(_RIG, command, FOLDER, *arguments)
 
 
 class Host:
     def __init__(self, kind, public_key):
         self.kind, self.number = kind, next(_numbers)
         self.name = f"{kind}{self.number}"
-        self.ip, self.inner_ip = f"127.{_NET}.0.{self.number}", f"10.{_NET}.0.{self.number}"
+        self.ip, self.inner_ip = f"127.{NET}.0.{self.number}", f"10.{NET}.0.{self.number}"
         start = "start-container" if kind == "container" else "start"
         self.address = rig(start, self.name, str(self.number), public_key).strip()
-        self.root = _FOLDER / "hosts" / self.name / "root"
+        self.root = FOLDER / "hosts" / self.name / "root"
         if kind != "container":
             eventually(self._has_booted)
         if kind == "user":
@@ -41,7 +41,7 @@ class Host:
         return rig("exec", self.name, "bash", "-ec", script).strip()
 
     def succeeds(self, script):
-        command = [_RIG, "exec", _FOLDER, self.name, "bash", "-ec", script]
+        command = [_RIG, "exec", FOLDER, self.name, "bash", "-ec", script]
         return subprocess.run(command, capture_output=True).returncode == 0
 
     def install(self, *packages):
@@ -57,6 +57,12 @@ class Host:
         before = self.run(started)
         self.succeeds("kill -INT 1" if self.kind == "container" else "systemctl reboot")
         eventually(lambda: self.succeeds(f"[ $({started}) != {before} ] && ss -Hltn | grep -q :22"))
+
+    def block_ssh(self, blocked):
+        """From outside, as a cloud's firewall does."""
+        rules = "table inet cloud { chain in { type filter hook input priority 0; tcp dport 22 reject; }; }"
+        script = f"table inet cloud\ndelete table inet cloud\n{rules if blocked else ''}\n"
+        assets.run("ip", "netns", "exec", f"sdh{NET}-{self.number}", "nft", "-f", "-", input=script)
 
     def stop(self):
         rig("stop", self.name)
@@ -86,8 +92,8 @@ class Hosts:
             host.stop()
 
     def start(self, kind="systemd"):
-        self._started.append(Host(kind, self._public_key))
-        return self._started[-1]
+        self._started.append(host := Host(kind, self._public_key))
+        return host
 
     def machine(self, **hosts):
         written = {name: getattr(host, "address", host) for name, host in hosts.items()}
@@ -95,4 +101,4 @@ class Hosts:
 
     @staticmethod
     def dead_address():
-        return f"admin@127.{_NET}.9.9"
+        return f"admin@127.{NET}.9.9"

@@ -63,7 +63,9 @@ class Stack:
         (folder / "Pulumi.yaml").write_text(yaml.safe_dump(project))
         shutil.copy(REPOSITORY / "__main__.py", folder)
         inherited = {
-            k: v for k, v in os.environ.items() if not k.startswith(("PULUMI_", "HF_TOKEN"))
+            k: v
+            for k, v in os.environ.items()
+            if not k.startswith(("PULUMI_", "HF_TOKEN", "HYPERSTACK_", "VAST_"))
         }
         self.environment = {
             **inherited,
@@ -76,6 +78,9 @@ class Stack:
             **dict.fromkeys(
                 ("GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL", "HF_ENDPOINT"), NOWHERE
             ),
+            **dict.fromkeys(("HYPERSTACK_API_URL", "VAST_URL", "GPUNODE_IP_LOOKUP_URL"), NOWHERE),
+            "CI": "",
+            "XDG_CONFIG_HOME": str(folder),
             **(environment or {}),
         }
         self.pulumi("stack", "init", name)
@@ -188,8 +193,8 @@ class Stack:
     @contextlib.contextmanager
     def tunnel(self):
         with self.running("gpunode", "tunnel") as (process, log):
-            eventually(lambda: "/v1" in log.read_text() or process.poll() is not None)
-            assert process.poll() is None, log.read_text()
+            eventually(lambda: process.poll() is not None or "/v1" in log.read_text())
+            assert "/v1" in log.read_text(), log.read_text()
             yield log
 
     def processes(self):

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from gpunode.node import Json, files, gguf, hub
+from gpunode.node import Json, files, gguf, hub, model_files
 from gpunode.node.engines import llamacpp_install
 from gpunode.node.engines.base import Engine
 from gpunode.node.engines.ledger import source_id
@@ -63,7 +63,7 @@ class LlamaCpp(Engine):
             raise StepError(f"the model {model['name']} is missing; run pulumi up, with a refresh")
         folder = self.download_folder(source_id(model)).relative_to(self.folder)
         options = {"model": str(folder / entry["main"])}
-        for projector in filter(hub.is_projector, entry["files"]):
+        for projector in filter(model_files.is_projector, entry["files"]):
             options["mmproj"] = str(folder / projector)
         return options
 

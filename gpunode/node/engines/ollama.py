@@ -11,8 +11,9 @@ from gpunode.node import Json, files, hub, loopback, tools
 from gpunode.node.engines import ollama_staging
 from gpunode.node.engines.base import Engine
 from gpunode.node.engines.ledger import source_id
-from gpunode.node.engines.ollama_store import Store, same_name
+from gpunode.node.engines.ollama_store import Store
 from gpunode.node.errors import SourceUnavailable, StepError
+from gpunode.node.ollama_names import same_name
 from gpunode.node.releases import Release, for_architecture
 from gpunode.node.services import Service
 

@@ -7,18 +7,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-_DEFAULT_PREFIX = ("registry.ollama.ai", "library")
-
-
-def full_name(name: str) -> tuple[str, ...]:
-    """Host, namespace, model and tag."""
-    *prefix, last = name.rpartition("://")[2].split("/")
-    model, _, tag = last.partition(":")
-    return (*_DEFAULT_PREFIX[: 2 - len(prefix)], *prefix, model, tag or "latest")
-
-
-def same_name(one: str, other: str) -> bool:
-    return full_name(one.lower()) == full_name(other.lower())
+from gpunode.node.ollama_names import full_name
 
 
 class Store:

@@ -32,6 +32,8 @@ def apply(job: Job) -> Json:
         )
     with engine.ledger.locked(job):
         engine.add_models()
+    if job.layout.privileged:  # a rented machine is deleted without being shut down
+        job.attempt(["sync", "-f", engine.folder])
     if (before := job.remembered.get("folder", str(engine.folder))) != str(engine.folder):
         job.warn(f"the models in {before} are no longer used; delete them when you like")
     job.memory["folder"] = str(engine.folder)

@@ -1,0 +1,63 @@
+"""A fleet's price: estimated in a preview, and held against the caps before anything is rented."""
+
+import asyncio
+from collections.abc import Mapping
+
+import pulumi
+
+from components.node import GpuNode
+from components.settled import settled
+from dynamic_providers.price import Price
+from gpunode.errors import GpunodeError
+from gpunode.plan.fleet import FleetPlan
+
+
+class Pricing:
+    def __init__(self, plan: FleetPlan, token: pulumi.Output[str], fleet: pulumi.Resource) -> None:
+        self._rentals = [node.rental for node in plan.nodes if node.rental and node.rental.bills]
+        self._keys = plan.cloud_keys
+        self._fleet = fleet
+        self._estimates = asyncio.ensure_future(self._estimate(token))
+        self.cleared_token = pulumi.Output.all(token, self._estimates).apply(
+            lambda both: str(both[0])
+        )
+
+    async def _estimate(self, token: pulumi.Output[str]) -> dict[str, float]:
+        # An `up` without a stack cap needs none: each machine checks its own.
+        if not self._rentals or not (pulumi.runtime.is_dry_run() or self._rentals[0].stack_cap):
+            return {}
+        from gpunode import clouds
+        from gpunode.clouds.forecast import forecast
+
+        try:
+            result = await asyncio.to_thread(
+                forecast,
+                self._rentals,
+                await settled(token),
+                lambda provider: clouds.connect(provider, self._keys.get),
+            )
+        except GpunodeError as error:
+            raise pulumi.RunError(str(error)) from None
+        for warning in result.warnings:
+            pulumi.warn(warning, self._fleet)
+        return result.prices
+
+    async def of(self, node: GpuNode) -> float | None:
+        known: float | None = await settled(node.machine.usd_per_hour)
+        if known is None and pulumi.runtime.is_dry_run():
+            return (await self._estimates).get(node.plan.name)
+        return known
+
+    def announce(self, name: str, nodes: Mapping[str, GpuNode]) -> None:
+        async def groups() -> dict[str, float]:
+            sums: dict[str, float] = {}
+            for rental in self._rentals:
+                price = await self.of(nodes[rental.node]) or 0
+                sums[rental.group] = round(sums.get(rental.group, 0) + price, 6)
+            return sums
+
+        async def unknown() -> list[str]:
+            return [r.node for r in self._rentals if await self.of(nodes[r.node]) is None]
+
+        if self._rentals:
+            Price(name, groups(), unknown(), pulumi.ResourceOptions(parent=self._fleet))

@@ -1,0 +1,55 @@
+"""A machine's rules in its cloud's firewall. A change in them touches nothing else."""
+
+import pulumi
+
+from dynamic_providers import cloud
+from dynamic_providers.lifecycle import IN_PLACE, Lifecycle
+from dynamic_providers.resource import StoredResource
+from gpunode.clouds import pace, removal
+from gpunode.node import Json
+from gpunode.plan.firewall import ssh_rules
+
+
+class FirewallLifecycle(Lifecycle):
+    OUTPUTS = ("revision",)
+    COMPARED = ("provider", "instance", "allow_from", "condition")
+
+    def create(self, news: Json) -> Json:
+        rules = ssh_rules(news["allow_from"])
+        cloud.connect(news["provider"]).set_rules(news["instance"], rules, cloud.Report(news))
+        return {"revision": 0}
+
+    def update(self, olds: Json, news: Json) -> Json:
+        return self.create(news) | {"revision": olds["revision"] + 1}
+
+    def read(self, olds: Json) -> Json:
+        found, report = cloud.connect(olds["provider"]), cloud.Report(olds)
+        if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
+            return {}
+        if drift := found.rule_drift(instance, ssh_rules(olds["allow_from"]), report):
+            report.warn(f"drift: {'; '.join(drift)}")
+        return {"condition": "; ".join(drift) or IN_PLACE}
+
+
+LIFECYCLE = FirewallLifecycle()
+
+
+class Firewall(StoredResource, module="gpunode", name="Firewall"):
+    revision: pulumi.Output[int]
+
+    def __init__(
+        self,
+        node: str,
+        provider: str,
+        instance: pulumi.Input[str],
+        allow_from: list[str],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        inputs: Json = {
+            "provider": provider,
+            "instance": instance,
+            "allow_from": allow_from,
+            "condition": IN_PLACE,
+            "context": {},
+        }
+        super().__init__(LIFECYCLE, f"{node}/firewall", f"{node}: firewall", inputs, opts)

@@ -1,0 +1,46 @@
+"""`gpunode offers`."""
+
+import json
+
+from gpunode import clouds
+from gpunode.cli import terminal
+from gpunode.cli.project import Project
+from gpunode.cli.state import select
+from gpunode.errors import GpunodeError
+from gpunode.node import Json
+from gpunode.plan.rental import dollars
+
+
+def show(project: Project, names: list[str], as_json: bool) -> None:
+    fleet = project.plan()[1]
+    rentals = {node.name: node.rental for node in fleet.nodes if node.rental and node.rental.bills}
+    if not rentals:
+        raise GpunodeError("no group rents a machine; set a provider to hyperstack or vast")
+    report: dict[str, list[Json]] = {}
+    for group, rental in {rental.group: rental for rental in select(rentals, names)}.items():
+        report[group] = [
+            {
+                "id": offer.id,
+                "machine": offer.text,
+                "usd_per_hour": round(offer.usd_per_hour, 6),
+                "download_usd": round(offer.download_usd, 6),
+                "within_cap": offer.usd_per_hour <= rental.cap,
+            }
+            for offer in clouds.connect(rental.provider, fleet.cloud_keys.get).offers(rental)
+        ]
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    rows = [
+        (
+            group,
+            offer["machine"],
+            dollars(offer["usd_per_hour"]),
+            dollars(offer["download_usd"]),
+            "" if offer["within_cap"] else "above max_usd_per_hour",
+        )
+        for group, offers in report.items()
+        for offer in offers
+    ]
+    rows += [(group, "nothing is in stock", "", "", "") for group in report if not report[group]]
+    terminal.print_table(("GROUP", "MACHINE", "AN HOUR", "DOWNLOAD", ""), rows)

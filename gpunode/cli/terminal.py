@@ -1,0 +1,24 @@
+"""Tables and questions."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from gpunode.errors import GpunodeError
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def confirm(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise GpunodeError("there is no terminal to ask on; add --yes")
+    typer.confirm(question, abort=True)

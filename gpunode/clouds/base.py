@@ -1,0 +1,170 @@
+"""What is asked of a cloud. Only listing, renting and destroying are required."""
+
+import abc
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Protocol
+
+from gpunode.clouds import pace
+from gpunode.clouds.errors import BadKey
+from gpunode.node import Json
+from gpunode.plan.firewall import Rule
+from gpunode.plan.rental import Mark, Order, Rental, read_label
+
+State = Literal["starting", "running", "stopped", "broken", "deleting"]
+
+
+class Report(Protocol):
+    def progress(self, text: str) -> None: ...
+    def note(self, text: str) -> None: ...
+    def warn(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Offer:
+    id: str
+    text: str
+    usd_per_hour: float  # with its address and disks
+    host: str = ""  # the machine behind it, where one offer can be rented only once
+    download_usd: float = 0
+    details: Any = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Instance:
+    id: str
+    label: str
+    state: State
+    status: str  # in the cloud's own words
+    addresses: dict[str, str] = field(default_factory=dict)  # host:port by route, the best first
+    host: str = ""
+    details: Any = field(default=None, compare=False, repr=False)
+
+    @property
+    def mark(self) -> Mark | None:
+        return read_label(self.label)
+
+    def carries(self, token: str) -> bool:
+        return bool(self.mark and self.mark.token == token)
+
+
+@dataclass(frozen=True)
+class Disk:
+    id: str
+    name: str
+    size_gb: int
+    usd_per_hour: float
+    attached_to: str | None
+
+
+class Cloud(abc.ABC):
+    TITLE: ClassVar[str]
+    TRIES: ClassVar[int]  # how many machines may turn out to be duds
+    LISTING_SECONDS: ClassVar[float] = 60  # how late a new machine may show in the list
+    SILENCE_MEANS_A_DUD: ClassVar[bool] = True  # unless a firewall could be the cause
+    PLANTS_HOST_KEY: ClassVar[bool] = False
+    LAST_RESORTS: ClassVar[tuple[str, ...]] = ()  # routes that are slow
+
+    def __init__(self, url: str, key: str) -> None:
+        self._instances = pace.Shared(self.list_instances)
+        self._account = pace.Shared(self.find_account)
+        self.choosing = threading.Lock()
+        self.taken: set[str] = set()  # offers that this process has tried; lists show them on
+
+    def instances(self, oldest: float = 0) -> list[Instance]:
+        """All that carry a label of ours. Being absent here does not prove a machine gone."""
+        return [instance for instance in self._instances.get(oldest) if instance.mark]
+
+    def account(self) -> str:
+        return self._account.get(float("inf"))
+
+    def expect_account(self, account: str) -> None:
+        """In another account, every machine of ours would seem to be gone."""
+        if account and (found := self.account()) not in (account, ""):
+            raise BadKey(
+                f"this is {self.TITLE}'s account {found}, and the node is in {account}; "
+                "use that account's key or context"
+            )
+
+    @staticmethod
+    @abc.abstractmethod
+    def access(
+        environment: Mapping[str, str], configured: Callable[[str], str | None]
+    ) -> tuple[str, str]:
+        """The API's address and key. Raises NoKey."""
+
+    @abc.abstractmethod
+    def find_account(self) -> str:
+        """Empty if this key may not ask."""
+
+    @abc.abstractmethod
+    def list_instances(self) -> list[Instance]: ...
+
+    @abc.abstractmethod
+    def get(self, instance_id: str) -> Instance | None:
+        """None only if the cloud says that it does not exist."""
+
+    @abc.abstractmethod
+    def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
+        """What fits and is in stock, the best first, whatever the price caps."""
+
+    @abc.abstractmethod
+    def rent(self, offer: Offer, order: Order) -> str:
+        """Returns the id as soon as there is one. It never repeats the create call."""
+
+    @abc.abstractmethod
+    def start(self, instance: Instance) -> None:
+        """Raises NoStock, and leaves it stopped, if its GPU is taken."""
+
+    @abc.abstractmethod
+    def destroy(self, instance_id: str) -> None:
+        """Only asks for it. May raise NotYet or Gone."""
+
+    @abc.abstractmethod
+    def price(self, instance: Instance) -> float: ...
+
+    def user(self, instance: Instance) -> str:
+        return "root"
+
+    def routes(self, instance: Instance, rental: Rental) -> dict[str, str]:
+        """The addresses that this node may be reached at."""
+        return instance.addresses
+
+    def flaw(self, instance: Instance, order: Order) -> str | None:
+        """How a new machine falls short of what was offered."""
+        return None
+
+    def equip(self, instance: Instance, order: Order, report: Report) -> Json:
+        """Give a running machine what the create call could not. Returns its `device`, if any."""
+        return {}
+
+    def lacks(self, instance: Instance, order: Order) -> list[str]:
+        """What `equip` would have to mend."""
+        return []
+
+    def tidy(self, rental: Rental, token: str | None) -> None:
+        """Delete what was made for a node's machine and is no longer used."""
+        return
+
+    # For clouds with a firewall.
+
+    def rule_drift(self, instance: Instance, wanted: list[Rule], report: Report) -> list[str]:
+        return []
+
+    def set_rules(self, instance_id: str, wanted: list[Rule], report: Report) -> None:
+        raise NotImplementedError
+
+    # For clouds with volumes.
+
+    def disks(self) -> list[Disk]:
+        """All that are ours."""
+        return []
+
+    def disk_of(self, rental: Rental) -> Disk | None:
+        """The one that the rental's volume names. Several are an error."""
+        raise NotImplementedError
+
+    def delete_disk(self, disk_id: str, report: Report) -> None:
+        """Returns once it is gone."""
+        raise NotImplementedError

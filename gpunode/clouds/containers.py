@@ -1,0 +1,21 @@
+"""What a container runs each time that it starts."""
+
+import shlex
+
+DEFAULT_IMAGE = "ubuntu:24.04"
+GPU_ENVIRONMENT = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+# The line that the node would add itself. It is here because a cloud may write the script anew.
+START_SERVICES = "/bin/sh /opt/gpunode/services/start.sh >/dev/null 2>&1 # gpunode"
+
+
+def onstart(public_key: str) -> str:
+    """It can be read back from the cloud, so it holds no secret."""
+    key = shlex.quote(public_key)
+    return f"""\
+touch /root/.no_auto_tmux
+mkdir -p /root/.ssh
+grep -qsF {key} /root/.ssh/authorized_keys || printf '\\n%s\\n' {key} >>/root/.ssh/authorized_keys
+chmod 700 /root/.ssh
+chmod 600 /root/.ssh/authorized_keys
+{START_SERVICES}
+"""

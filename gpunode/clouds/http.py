@@ -1,0 +1,109 @@
+"""JSON over HTTP with deadlines, one rate limit for all threads, and retries only where safe."""
+
+import abc
+import contextlib
+import threading
+from typing import Any, ClassVar, TypeVar
+
+import httpx
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from gpunode.clouds import pace
+from gpunode.clouds.errors import CloudError, Unsure
+
+_TIMEOUT = httpx.Timeout(60, connect=10)
+_FAILURES = 3
+_THROTTLED_SECONDS = 150  # Hyperstack refuses for the rest of a minute
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
+
+T = TypeVar("T")
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(str_strip_whitespace=True, hide_input_in_errors=True)
+
+
+class _Throttled(CloudError):
+    seconds = 0.0
+
+
+class Api(abc.ABC):
+    TITLE: ClassVar[str]
+
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
+        self._http = httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT)
+        self._lock = threading.Lock()
+        self._next_turn: dict[str, float] = {}
+
+    @abc.abstractmethod
+    def limit(self, method: str, path: str) -> tuple[str, float]:
+        """The rate limit that a call falls under, and the seconds between two such calls."""
+
+    @abc.abstractmethod
+    def refusal(self, status: int, body: dict[str, Any]) -> CloudError | None:
+        """None for a success. A plain 429 or 5xx may be left to `call`."""
+
+    def call(self, method: str, path: str, *, safe: bool, **request: Any) -> Any:
+        """`safe` says that doing it twice is as good as doing it once."""
+        name, gap = self.limit(method, path)
+        failures, throttled, pause = 0, 0.0, 1.0
+        while True:
+            self._await_turn(name, gap)
+            try:
+                return self._once(method, path, request)
+            except _Throttled as error:
+                wait = min(max(error.seconds, pause), 60)
+                if (throttled := throttled + wait) > _THROTTLED_SECONDS:
+                    raise
+                self._hold_back(name, wait)
+            except Unsure as error:
+                was_sent = not isinstance(error.__cause__, _NEVER_SENT)
+                if (failures := failures + 1) == _FAILURES or (was_sent and not safe):
+                    raise
+                pace.sleep(pause)
+            pause *= 2
+
+    def parse(self, shape: type[T], body: Any, *keys: str | int) -> T:
+        """A reply that lacks its payload must never read as an empty list."""
+        try:
+            for key in keys:
+                body = body[key]
+            return TypeAdapter(shape).validate_python(body)
+        except (LookupError, TypeError, ValidationError) as error:
+            text = " ".join(str(error).split())[:300]
+            raise Unsure(f"{self.TITLE}'s reply cannot be read ({text}); try again") from None
+
+    def _await_turn(self, name: str, gap: float) -> None:
+        while True:
+            with self._lock:
+                if (wait := self._next_turn.get(name, 0) - pace.now()) <= 0:
+                    self._next_turn[name] = pace.now() + gap
+                    return
+            pace.sleep(wait + 0.001)
+
+    def _hold_back(self, name: str, seconds: float) -> None:
+        with self._lock:
+            self._next_turn[name] = max(self._next_turn[name], pace.now() + seconds)
+
+    def _once(self, method: str, path: str, request: dict[str, Any]) -> Any:
+        try:
+            response = self._http.request(method, path, **request)
+        except httpx.LocalProtocolError:  # its text would show the header
+            raise CloudError(f"{self.TITLE}'s API key is malformed; set it again") from None
+        except httpx.HTTPError as error:
+            reason = str(error) or type(error).__name__
+            raise Unsure(f"{self.TITLE} does not answer ({reason}); try again") from error
+        body: Any = {"message": " ".join(response.text.split())[:200]}
+        with contextlib.suppress(ValueError):
+            body = response.json()
+        status = response.status_code
+        if status >= 500:
+            raise Unsure(f"{self.TITLE} answers HTTP {status} to {method} {path}; try again")
+        if refused := self.refusal(status, body if isinstance(body, dict) else {}):
+            raise refused
+        if status == 429:
+            throttled = _Throttled(f"{self.TITLE} keeps limiting our requests; try again later")
+            with contextlib.suppress(ValueError):
+                throttled.seconds = float(response.headers.get("Retry-After", ""))
+            raise throttled
+        return body

@@ -1,0 +1,190 @@
+"""Hyperstack. A VM is known by its name, since labels have been seen to go missing."""
+
+import contextlib
+import json
+from collections.abc import Callable, Mapping
+
+from gpunode.clouds import first_login, hyperstack_rules, hyperstack_site
+from gpunode.clouds.base import Cloud, Disk, Instance, Offer, Report, State
+from gpunode.clouds.errors import CloudError, Gone, NoKey, NotYet, Unsure
+from gpunode.clouds.hyperstack_api import VMS, Exists, Forbidden, HyperstackApi, Vm, Volume
+from gpunode.clouds.hyperstack_catalog import Catalog
+from gpunode.node import Json
+from gpunode.plan import firewall
+from gpunode.plan.firewall import Rule
+from gpunode.plan.rental import PREFIX, Order, Rental, slug
+
+_STATES: dict[str, State] = {
+    "ACTIVE": "running",
+    "SHUTOFF": "stopped",
+    "HIBERNATED": "stopped",
+    "ERROR": "broken",
+    "DELETING": "deleting",
+}
+_USERS = ("debian", "almalinux", "ubuntu")
+
+
+def _labels(order: Order) -> list[str]:
+    ours = {"project": order.project, "stack": order.stack, "node": order.node}
+    return [
+        PREFIX,
+        *(f"{key}-{slug(name, 30)}" for key, name in ours.items()),
+        *order.machine["labels"],
+    ]
+
+
+def _user_data(order: Order) -> str:
+    planted = first_login.planted_key(order)
+    host_keys = {"ed25519_private": planted.private, "ed25519_public": planted.public}
+    return "#cloud-config\n" + json.dumps({"ssh_keys": host_keys}) + "\n"
+
+
+def _attached(vm: Vm) -> dict[str | None, int]:
+    return {a.volume: a.size for a in vm.volume_attachments or [] if a.is_current}
+
+
+class Hyperstack(Cloud):
+    TITLE = "Hyperstack"
+    TRIES = 2
+    SILENCE_MEANS_A_DUD = False
+    PLANTS_HOST_KEY = True
+
+    def __init__(self, url: str, key: str) -> None:
+        super().__init__(url, key)
+        self._api = HyperstackApi(url, {"api_key": key})
+        self._catalog = Catalog(self._api)
+        self._site = hyperstack_site.Site(self._api)
+
+    @staticmethod
+    def access(
+        environment: Mapping[str, str], configured: Callable[[str], str | None]
+    ) -> tuple[str, str]:
+        key = environment.get("HYPERSTACK_API_KEY") or configured("hyperstack_api_key")
+        if not key or not key.isascii():
+            fix = "set HYPERSTACK_API_KEY or gpunode:hyperstack_api_key"
+            raise NoKey(f"Hyperstack needs an API key; {fix}")
+        url = environment.get("HYPERSTACK_API_URL") or "https://infrahub-api.nexgencloud.com/v1"
+        return url, key.strip()
+
+    def find_account(self) -> str:
+        with contextlib.suppress(Forbidden):
+            body = self._api.read("/auth/organizations")
+            return str(self._api.parse(int, body, "organization", "id"))
+        return ""
+
+    def _instance(self, vm: Vm) -> Instance:
+        state, status = _STATES.get(vm.status.upper(), "starting"), vm.status
+        if state == "broken":
+            with contextlib.suppress(CloudError):  # the VM itself gives no reason
+                events = self._api.read(f"{VMS}/{vm.id}/events")
+                status += f" ({self._api.parse(str, events, 'instance_events', -1, 'message')})"
+        hosts = {"public": vm.floating_ip, "private": vm.fixed_ip}
+        addresses = {route: f"{host}:22" for route, host in hosts.items() if host}
+        return Instance(str(vm.id), vm.name, state, status, addresses, details=vm)
+
+    def list_instances(self) -> list[Instance]:
+        vms = self._api.listed(Vm, VMS, "instances", f"{PREFIX}-")
+        return [self._instance(vm) for vm in vms if vm.status.upper() != "DELETED"]
+
+    def _vm(self, instance_id: str) -> Vm:
+        return self._api.parse(Vm, self._api.read(f"{VMS}/{instance_id}"), "instance")
+
+    def get(self, instance_id: str) -> Instance | None:
+        try:
+            vm = self._vm(instance_id)
+        except Gone:
+            return None
+        return None if vm.status.upper() == "DELETED" else self._instance(vm)
+
+    def routes(self, instance: Instance, rental: Rental) -> dict[str, str]:
+        route = "public" if rental.machine["public_ip"] else "private"
+        return {name: address for name, address in instance.addresses.items() if name == route}
+
+    def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
+        return self._catalog.offers(rental, oldest)
+
+    def rent(self, offer: Offer, order: Order) -> str:
+        try:
+            environment, key_name = self._site.prepare(order)
+        except Unsure as error:  # no VM was asked for, so none is to be looked for
+            raise CloudError(error.message) from None
+        body = {
+            "name": order.short_label,
+            "environment_name": environment,
+            "key_name": key_name,
+            "flavor_name": offer.id,
+            "image_name": offer.details,
+            "count": 1,
+            "assign_floating_ip": order.machine["public_ip"],
+            "enable_port_randomization": False,
+            "security_rules": [*map(hyperstack_rules.body, firewall.ssh_rules(order.allow_from))],
+            "user_data": _user_data(order),
+            "labels": _labels(order),
+        }
+        return str(self._api.parse(int, self._api.post(VMS, body), "instances", 0, "id"))
+
+    def start(self, instance: Instance) -> None:
+        action = "hibernate-restore" if instance.status.upper() == "HIBERNATED" else "start"
+        self._api.call("GET", f"{VMS}/{instance.id}/{action}", safe=False)  # a GET that acts
+
+    def destroy(self, instance_id: str) -> None:
+        try:
+            self._api.delete(f"{VMS}/{instance_id}")
+        except Exists as error:
+            raise NotYet(error.message) from None
+
+    def price(self, instance: Instance) -> float:
+        vm: Vm = instance.details
+        has_gpu = vm.flavor and vm.status.upper() != "HIBERNATED"  # SHUTOFF bills in full
+        return (
+            (self._catalog.flavor_price(vm.flavor) if vm.flavor and has_gpu else 0)
+            + (self._catalog.rate("PublicIP") if vm.floating_ip else 0)
+            + self._catalog.volume_price(sum(_attached(vm).values()))
+        )
+
+    def user(self, instance: Instance) -> str:
+        image = (instance.details.image or "").lower()
+        return next((name for name in _USERS if name in image), _USERS[-1])
+
+    def equip(self, instance: Instance, order: Order, report: Report) -> Json:
+        # An adopted VM may have been made for another address of the operator's.
+        self.set_rules(instance.id, firewall.ssh_rules(order.allow_from), report)
+        if set(instance.details.labels or []) != set(_labels(order)):
+            try:
+                body = {"labels": _labels(order)}
+                self._api.call("PUT", f"{VMS}/{instance.id}/label", safe=True, json=body)
+            except CloudError as error:
+                report.warn(f"its labels could not be set: {error}")
+        return {"device": self._site.attach(instance.id, order, report)} if order.volume else {}
+
+    def lacks(self, instance: Instance, order: Order) -> list[str]:
+        is_detached = order.volume and order.volume.name not in _attached(instance.details)
+        return ["its volume is not attached"] if is_detached else []
+
+    def tidy(self, rental: Rental, token: str | None) -> None:
+        self._site.tidy(rental, token)
+
+    def rule_drift(self, instance: Instance, wanted: list[Rule], report: Report) -> list[str]:
+        for warning in hyperstack_rules.without_id(instance.details, wanted):
+            report.warn(warning)
+        return hyperstack_rules.drift(instance.details, wanted)
+
+    def set_rules(self, instance_id: str, wanted: list[Rule], report: Report) -> None:
+        hyperstack_rules.reconcile(self._api, lambda: self._vm(instance_id), wanted, report)
+
+    def _disk(self, volume: Volume) -> Disk:
+        price, user = self._catalog.volume_price(volume.size), hyperstack_site.attached_to(volume)
+        return Disk(str(volume.id), volume.name, volume.size, price, user)
+
+    def disks(self) -> list[Disk]:
+        return [*map(self._disk, self._site.our_volumes())]
+
+    def disk_of(self, rental: Rental) -> Disk | None:
+        volume = self._site.volume_of(rental)
+        return self._disk(volume) if volume else None
+
+    def delete_disk(self, disk_id: str, report: Report) -> None:
+        self._site.delete_volume(disk_id, report)
+
+
+CLOUD = Hyperstack

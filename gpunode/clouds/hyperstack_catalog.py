@@ -1,0 +1,99 @@
+"""Hyperstack's flavors, images and prices."""
+
+import re
+
+from gpunode.clouds import pace
+from gpunode.clouds.base import Offer
+from gpunode.clouds.errors import Unfit
+from gpunode.clouds.hyperstack_api import Flavor, HyperstackApi, Image, Price, Size
+from gpunode.errors import suggestion
+from gpunode.node import Json
+from gpunode.plan.rental import Rental
+from gpunode.spec.base import match, plain
+
+_FOR_EVER = float("inf")
+
+
+def _has_gpu(flavor: Flavor, wanted: str) -> bool:
+    """`H100` is any H100, and `L40` is no L40S."""
+    words = (flavor.gpu or "").lower().split("-")
+    spans = ("".join(words[a:b]) for a in range(len(words)) for b in range(a + 1, len(words) + 1))
+    return plain(wanted) in spans
+
+
+def _is_spot(flavor: Flavor) -> bool:
+    return flavor.name.endswith("-spot")
+
+
+def _fitting(flavors: list[Flavor], machine: Json) -> list[Flavor]:
+    region, spot = machine["region"], machine["spot"]
+    if not (there := [flavor for flavor in flavors if flavor.region_name.upper() == region]):
+        fix = suggestion(region, (flavor.region_name for flavor in flavors))
+        raise Unfit(f"Hyperstack has no region {region}; {fix}")
+    if name := machine.get("flavor"):
+        name = f"{name.removesuffix('-spot')}-spot" if spot else name
+        if found := [flavor for flavor in there if plain(flavor.name) == plain(name)]:
+            return found
+        raise Unfit(f"{region} has no flavor {name}; {suggestion(name, (f.name for f in there))}")
+    gpu, count = machine["gpu"], machine["gpu_count"]
+    if not (with_gpu := [flavor for flavor in there if _has_gpu(flavor, gpu)]):
+        fix = suggestion(gpu, (flavor.gpu for flavor in there if flavor.gpu))
+        raise Unfit(f"{region} has no GPU {gpu}; {fix}")
+    if found := [f for f in with_gpu if f.gpu_count == count and _is_spot(f) == spot]:
+        return found
+    names = ", ".join(flavor.name for flavor in with_gpu)
+    raise Unfit(f"{region} has no {'spot ' * spot}flavor with {count}x {gpu}; it has {names}")
+
+
+class Catalog:
+    def __init__(self, api: HyperstackApi) -> None:
+        self._api = api
+        self._prices = pace.Shared(lambda: api.parse(list[Price], api.read("/pricebook")))
+        self._flavors: pace.Shared[list[Flavor]] = pace.Shared(
+            lambda: api.grouped(Flavor, api.read("/core/flavors"), "data", "flavors")
+        )
+        self._images: pace.Shared[list[Image]] = pace.Shared(
+            lambda: api.grouped(Image, api.read("/core/images"), "images", "images")
+        )
+
+    def rate(self, name: str) -> float:
+        for row in self._prices.get(_FOR_EVER):
+            if row.name.lower() == name.lower():
+                return row.value
+        raise Unfit(f"Hyperstack lists no price for {name}; choose another flavor")
+
+    def flavor_price(self, size: Size) -> float:
+        if size.gpu:
+            return self.rate(size.gpu) * (size.gpu_count or 1)
+        amounts = {"vCPU": size.cpu, "RAM": size.ram, "hypervisor-local-storage": size.disk}
+        return sum(self.rate(f"{name} (cpu-only-flavors)") * n for name, n in amounts.items())
+
+    def volume_price(self, size_gb: float) -> float:
+        return self.rate("Cloud-SSD") * size_gb if size_gb else 0
+
+    def _image(self, machine: Json) -> str:
+        region = machine["region"]
+        names = [i.name for i in self._images.get(_FOR_EVER) if i.region_name.upper() == region]
+        if written := machine.get("image"):
+            if found := written if written in names else match(written, names):
+                return found
+            raise Unfit(f"{region} has no image {written}; {suggestion(written, names)}")
+        drivers = {n: re.match(r"Ubuntu Server 24\.04 LTS R(\d+) CUDA", n) for n in sorted(names)}
+        branches = {name: int(found[1]) for name, found in drivers.items() if found}
+        if not branches:
+            raise Unfit(f"{region} has no Ubuntu 24.04 with a driver; set image to one of {names}")
+        return max(branches, key=branches.__getitem__)
+
+    def offers(self, rental: Rental, oldest: float) -> list[Offer]:
+        machine = rental.machine
+        flavors, image = _fitting(self._flavors.get(oldest), machine), self._image(machine)
+        extras = self.rate("PublicIP") if machine["public_ip"] else 0
+        extras += self.volume_price(rental.volume.size_gb if rental.volume else 0)
+        offers = [
+            Offer(
+                f.name, f"{f.name} in {f.region_name}", self.flavor_price(f) + extras, details=image
+            )
+            for f in flavors
+            if f.stock_available
+        ]
+        return sorted(offers, key=lambda offer: offer.usd_per_hour)

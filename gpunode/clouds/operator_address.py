@@ -1,0 +1,34 @@
+"""Finds the address that `self` stands for."""
+
+import ipaddress
+import os
+
+import httpx
+
+from gpunode.errors import GpunodeError
+from gpunode.spec.addresses import SELF
+
+_SERVICES = "https://checkip.amazonaws.com,https://api.ipify.org,https://ipv4.icanhazip.com"
+
+
+def _look_up() -> str:
+    reasons = []
+    for url in (os.environ.get("GPUNODE_IP_LOOKUP_URL") or _SERVICES).replace(",", " ").split():
+        try:
+            # SSH goes through no HTTP proxy, so neither may this.
+            reply = httpx.Client(transport=httpx.HTTPTransport(), timeout=5).get(url)
+            address = ipaddress.IPv4Address(reply.raise_for_status().text.strip())
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            reasons.append(f"{url}: {type(error).__name__}")
+            continue
+        if not address.is_unspecified and not address.is_loopback:
+            return f"{address}/32"
+        reasons.append(f"{url}: {address}")
+    raise GpunodeError(
+        f"your address could not be looked up ({', '.join(reasons)}); "
+        "write it in the stack file, as in gpunode:allow_from: [203.0.113.7]"
+    )
+
+
+def resolved(sources: list[str]) -> list[str]:
+    return sorted({_look_up() if source == SELF else source for source in sources})

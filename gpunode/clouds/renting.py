@@ -1,0 +1,184 @@
+"""Leaves a node with exactly one working machine, whatever an earlier run left behind."""
+
+import contextlib
+from dataclasses import dataclass
+
+from gpunode.clouds import Connect, budget, first_login, pace, removal
+from gpunode.clouds.base import Cloud, Instance, Offer, Report
+from gpunode.clouds.errors import CloudError, Dud, NoStock, NotYet, Unsure
+from gpunode.clouds.first_login import Way
+from gpunode.plan.rental import Order, dollars
+
+_MOST_OFFERS = 8
+_MOST_LOST_REPLIES = 3
+_REPEAT_START_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Rented:
+    id: str
+    way: Way
+    usd_per_hour: float
+    device: str
+    was_resumed: bool = False
+
+
+class Renter:
+    def __init__(self, order: Order, connect: Connect, report: Report) -> None:
+        self._order = order
+        self._connect = connect
+        self._cloud = connect(order.provider)
+        self._report = report
+        self._sold_out: set[str] = set()
+        self._bad_hosts: set[str] = set()
+
+    def obtain(self) -> Rented:
+        """For a node that has no machine in the state. One that turns out a dud holds no data."""
+        self._cloud.expect_account(self._order.account)
+        duds: list[str] = []
+        while len(duds) < self._cloud.TRIES:
+            instance_id = self._adopt() or self._rent()
+            try:
+                return self._bring_up(instance_id)
+            except Dud as dud:
+                duds.append(f"machine {instance_id}: {dud}")
+                self._report.warn(f"deleting {duds[-1]}")
+                removal.destroy(self._cloud, instance_id, self._report)
+        raise CloudError(f"no machine came up ({'; '.join(duds)}); try again, or choose another")
+
+    def revive(self, instance_id: str, way: Way) -> Rented:
+        """For a machine that has served. It is given up only if it is a spot machine."""
+        self._cloud.expect_account(self._order.account)
+        if not (instance := removal.look_up(self._cloud, instance_id)):
+            return self.obtain()
+        try:
+            running = self._await_running(instance_id, is_new=False)
+        except (NoStock, Dud) as error:
+            if not self._order.machine.get("spot"):
+                raise CloudError(
+                    f"the machine cannot run now ({error}); try later, or give up its disk with "
+                    f"pulumi up --replace '**::{self._order.node}/machine'"
+                ) from None
+            self._report.warn(f"the spot machine {instance_id} was taken away ({error})")
+            removal.destroy(self._cloud, instance_id, self._report)
+            return self.obtain()
+        extras = self._cloud.equip(running, self._order, self._report)
+        was_resumed = instance.state != "running"
+        for _ in pace.polls(self._cloud.LISTING_SECONDS):  # its ports may lag behind
+            if way.route in (running := self._look(instance_id)).addresses:
+                break
+        way = followed(self._cloud, running, self._order, way)
+        return self._finish(instance_id, way, extras.get("device", ""), was_resumed)
+
+    def _ours(self) -> list[Instance]:
+        return [i for i in self._cloud.instances() if i.carries(self._order.token)]
+
+    def _keep_only(self, instance_id: str | None, found: list[Instance]) -> None:
+        for other in found:
+            if other.id != instance_id:
+                self._report.warn(f"deleting the machine {other.id}, which an earlier try left")
+                removal.destroy(self._cloud, other.id, self._report)
+
+    def _adopt(self) -> str | None:
+        found = self._ours()
+        wanted = (self._order.token, self._order.shape_id)
+        usable = [i for i in found if i.mark == wanted and i.state != "deleting"]
+        best = min(
+            usable, key=lambda i: (i.state != "running", i.state != "starting"), default=None
+        )
+        self._keep_only(best.id if best else None, found)
+        if best:
+            self._report.note(f"adopting the machine {best.id}")
+        return best.id if best else None
+
+    def _choose(self) -> Offer:
+        cloud = self._cloud
+        with cloud.choosing:
+            for oldest in (60, 0):
+                offers = [
+                    offer
+                    for offer in cloud.offers(self._order, oldest)
+                    if offer.id not in cloud.taken | self._sold_out
+                    and offer.host not in self._bad_hosts
+                ]
+                if offers:
+                    break
+            offer = budget.reserve(offers, self._order, self._connect)
+            if offer.host:
+                cloud.taken.add(offer.id)
+            return offer
+
+    def _rent(self) -> str:
+        refusals: list[str] = []
+        lost_replies = 0
+        while len(refusals) < _MOST_OFFERS:
+            try:
+                offer = self._choose()
+            except NoStock as error:
+                raise NoStock("; ".join([*refusals[-1:], error.message])) from None
+            self._report.note(f"renting {offer.text} for {dollars(offer.usd_per_hour)} an hour")
+            try:
+                return self._cloud.rent(offer, self._order)
+            except NoStock as error:
+                refusals.append(error.message)
+                self._sold_out.add(offer.id)
+                self._report.note(error.message)
+                if error.leftover:
+                    removal.destroy(self._cloud, error.leftover, self._report)
+            except Unsure:
+                for _ in pace.polls(self._cloud.LISTING_SECONDS):
+                    self._report.progress("no clear reply came; looking for the machine")
+                    if adopted := self._adopt():
+                        return adopted
+                if (lost_replies := lost_replies + 1) == _MOST_LOST_REPLIES:
+                    raise
+        raise NoStock(f"{len(refusals)} offers were taken ({refusals[-1]}); try again")
+
+    def _look(self, instance_id: str) -> Instance:
+        for _ in pace.polls(self._cloud.LISTING_SECONDS):
+            if instance := removal.look_up(self._cloud, instance_id, pace.POLL_SECONDS / 2):
+                return instance
+        raise Dud("it has vanished")
+
+    def _await_running(self, instance_id: str, is_new: bool) -> Instance:
+        due = 0.0
+        for waited in pace.polls(self._order.boot_seconds):
+            instance = self._look(instance_id)
+            if is_new and instance.host:
+                self._bad_hosts.add(instance.host)  # should there be another try
+            if instance.state == "running" and self._cloud.routes(instance, self._order):
+                return instance
+            if instance.state in ("broken", "deleting") or (instance.state == "stopped" and is_new):
+                raise Dud(f"{self._cloud.TITLE} reports {instance.status}")
+            if instance.state == "stopped" and waited >= due:
+                due = waited + _REPEAT_START_SECONDS
+                self._report.note("starting the stopped machine, which bills again")
+                with contextlib.suppress(Unsure, NotYet):
+                    self._cloud.start(instance)
+            self._report.progress(f"{instance.status} ({waited:.0f} s)")
+        lack = ", without an address" if instance.state == "running" else ""
+        raise Dud(f"it is still {instance.status}{lack} after timeouts.boot")
+
+    def _bring_up(self, instance_id: str) -> Rented:
+        def look() -> Instance:
+            return self._await_running(instance_id, is_new=True)
+
+        if flaw := self._cloud.flaw(instance := look(), self._order):
+            raise Dud(flaw)
+        extras = self._cloud.equip(instance, self._order, self._report)
+        way = first_login.find_way(self._cloud, look, self._order, self._report)
+        return self._finish(instance_id, way, extras.get("device", ""), was_resumed=False)
+
+    def _finish(self, instance_id: str, way: Way, device: str, was_resumed: bool) -> Rented:
+        found = self._ours()
+        self._keep_only(instance_id, found)
+        instance = next((i for i in found if i.id == instance_id), None) or self._look(instance_id)
+        return Rented(instance_id, way, round(self._cloud.price(instance), 6), device, was_resumed)
+
+
+def followed(cloud: Cloud, instance: Instance, order: Order, way: Way) -> Way:
+    """The same way to a machine whose address may have changed."""
+    routes = cloud.routes(instance, order)
+    if not (route := way.route if way.route in routes else next(iter(routes), None)):
+        return way
+    return Way(route, first_login.address_of(cloud, instance, order, route), way.host_key)

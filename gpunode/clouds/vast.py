@@ -1,0 +1,159 @@
+"""Vast.ai."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from gpunode.clouds import containers, download_size, pace, vast_offers
+from gpunode.clouds.base import Cloud, Instance, Offer, Report, State
+from gpunode.clouds.errors import BadKey, NoKey, NoStock
+from gpunode.clouds.vast_api import InstanceRow, OfferRow, VastApi
+from gpunode.node import Json
+from gpunode.plan.rental import Order, Rental
+from gpunode.remote import keys
+
+_STATES: dict[str | None, State] = {
+    "running": "running",
+    "exited": "stopped",
+    "stopped": "stopped",
+    "frozen": "stopped",
+    "offline": "broken",
+    "unknown": "broken",
+}
+_FATAL = re.compile(
+    "error response from daemon|failed to pull image|no space left on device|manifest unknown"
+    "|unauthorized|unexpected eof|oci runtime create failed",
+    re.IGNORECASE,
+)
+
+
+def _addresses(row: InstanceRow) -> dict[str, str]:
+    found = {}
+    bound = (row.ports.get("22/tcp") if isinstance(row.ports, dict) else None) or []
+    ports = [str(entry["HostPort"]).strip() for entry in bound if entry and entry.get("HostPort")]
+    if ports and row.public_ipaddr:
+        host = f"[{row.public_ipaddr}]" if ":" in row.public_ipaddr else row.public_ipaddr
+        found["direct"] = f"{host}:{ports[0]}"
+    if row.ssh_host and row.ssh_port:
+        found["proxy"] = f"{row.ssh_host}:{row.ssh_port + ('jupyter' in (row.image_runtype or ''))}"
+    return found
+
+
+def _instance(row: InstanceRow) -> Instance:
+    state = _STATES.get(row.actual_status, "starting")
+    if state == "starting" and _FATAL.search(row.status_msg or ""):
+        state = "broken"
+    elif state != "broken" and row.intended_status == row.cur_state == "stopped":
+        state = "stopped"
+    said = " ".join((row.status_msg or "").split())[-200:]
+    status = (row.actual_status or "being set up") + (f" ({said})" if said else "")
+    host = str(row.machine_id or "")
+    return Instance(str(row.id), row.label or "", state, status, _addresses(row), host, row)
+
+
+def _label(order: Order) -> str:
+    return " ".join([order.label, *order.machine["labels"]])
+
+
+class Vast(Cloud):
+    TITLE = "Vast.ai"
+    TRIES = 4
+    LAST_RESORTS = ("proxy",)
+
+    def __init__(self, url: str, key: str) -> None:
+        super().__init__(url, key)
+        self._api = VastApi(url, {"Authorization": f"Bearer {key}"})
+        self._searches: dict[str, pace.Shared[list[OfferRow]]] = {}
+
+    @staticmethod
+    def access(
+        environment: Mapping[str, str], configured: Callable[[str], str | None]
+    ) -> tuple[str, str]:
+        key = environment.get("VAST_API_KEY") or configured("vast_api_key")
+        folder = Path(environment.get("XDG_CONFIG_HOME") or Path.home() / ".config", "vastai")
+        for path in (
+            folder / "vast_tfa_key",
+            folder / "vast_api_key",
+            Path.home() / ".vast_api_key",
+        ):
+            with contextlib.suppress(OSError):
+                key = key or path.read_text().strip()
+        if not key or not key.isascii():
+            raise NoKey("Vast.ai needs an API key; set VAST_API_KEY or gpunode:vast_api_key")
+        return environment.get("VAST_URL") or "https://console.vast.ai", key.strip()
+
+    def find_account(self) -> str:
+        try:
+            return str(self._api.account())
+        except BadKey:
+            self.instances()  # if this works, the key only lacks the right to ask
+            return ""
+
+    def list_instances(self) -> list[Instance]:
+        return [*map(_instance, self._api.instances())]
+
+    def get(self, instance_id: str) -> Instance | None:
+        row = self._api.instance(instance_id)
+        return _instance(row) if row else None
+
+    def _search(self, query: Json, oldest: float) -> list[OfferRow]:
+        search = pace.Shared(lambda: self._api.search(query))
+        return self._searches.setdefault(json.dumps(query), search).get(oldest)
+
+    def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
+        narrow, gigabytes = vast_offers.query(rental), download_size.gigabytes(rental)
+        for query in (narrow, vast_offers.widened(narrow)):
+            found = vast_offers.ranked(self._search(query, oldest), rental, gigabytes)
+            if any(offer.id not in self.taken for offer in found):
+                break
+        return found
+
+    def rent(self, offer: Offer, order: Order) -> str:
+        body = {
+            "client_id": "me",
+            "image": order.machine.get("image", containers.DEFAULT_IMAGE),
+            "disk": order.machine["disk_gb"],
+            "runtype": "ssh_direc ssh_proxy",  # sic
+            "env": containers.GPU_ENVIRONMENT,
+            "onstart": containers.onstart(keys.public_part(order.private_key)),
+            "label": _label(order),
+            "price": offer.details,
+            "cancel_unavail": True,
+        }
+        return self._api.create(offer.id, body)
+
+    def start(self, instance: Instance) -> None:
+        try:
+            self._api.change(instance.id, state="running")
+        except NoStock:
+            # The start stays queued, and would begin to bill at some later time.
+            self._api.change(instance.id, state="stopped")
+            raise
+
+    def destroy(self, instance_id: str) -> None:
+        self._api.destroy(instance_id)
+
+    def price(self, instance: Instance) -> float:
+        row: InstanceRow = instance.details
+        is_parked = row.intended_status == "stopped" and row.storage_total_cost is not None
+        return (row.storage_total_cost if is_parked else row.dph_total) or 0
+
+    def flaw(self, instance: Instance, order: Order) -> str | None:
+        if self.price(instance) > order.cap + 1e-6:
+            return "it costs more than max_usd_per_hour"
+        return vast_offers.shortfall(instance.details, order.machine)
+
+    def equip(self, instance: Instance, order: Order, report: Report) -> Json:
+        # Both ways: this one sometimes has no effect, and Vast later drops what onstart added.
+        self._api.attach_key(instance.id, keys.public_part(order.private_key))
+        if instance.label != _label(order):
+            self._api.change(instance.id, label=_label(order))
+        return {}
+
+    def lacks(self, instance: Instance, order: Order) -> list[str]:
+        return [] if instance.carries(order.token) else ["its label was changed"]
+
+
+CLOUD = Vast

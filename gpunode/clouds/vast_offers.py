@@ -1,0 +1,109 @@
+"""Searches Vast.ai's marketplace. Replies may break the filters, so each row is checked again."""
+
+import math
+
+from gpunode.clouds.base import Offer
+from gpunode.clouds.vast_api import OfferRow, Row
+from gpunode.node import Json
+from gpunode.plan.rental import Rental
+from gpunode.spec.base import plain
+
+HOURS = 8  # the length of rental over which a download's price is spread for the ranking
+_MOST_ROWS = 64  # rows count against a daily quota
+_SHORTEST_RENTAL_SECONDS = 86_400
+_BID_MARGIN = 1.1
+_CORE = (
+    "type",
+    "allocated_storage",
+    "order",
+    "limit",
+    "rentable",
+    "num_gpus",
+    "gpu_name",
+    "gpu_ram",
+)
+
+
+def _spelled(name: str) -> str:
+    words = name.replace("_", " ").removeprefix("NVIDIA ")
+    return words if any(map(str.islower, words)) and not words.islower() else words.upper()
+
+
+def query(rental: Rental) -> Json:
+    machine = rental.machine
+    least = {
+        "gpu_ram": machine["min_vram_gb"] * 1000,  # not 1024: a 24 GB card reports 24564
+        "disk_space": machine["disk_gb"],
+        "inet_down": machine["min_download_mbps"],
+        "inet_up": machine["min_upload_mbps"],
+        "reliability": machine["min_reliability"],
+        "duration": _SHORTEST_RENTAL_SECONDS,
+        "driver_version": rental.oldest_driver * 1_000_000,
+    }
+    among = {"gpu_name": [*map(_spelled, machine["gpu"])], "geolocation": machine["countries"]}
+    equal = {"rentable": True, "rented": False, "external": False, "gpu_arch": "nvidia"}
+    equal |= {
+        "num_gpus": machine["gpu_count"],
+        **({"verified": True} if machine["verified"] else {}),
+    }
+    return {
+        **{key: {"gte": value} for key, value in least.items() if value},
+        **{key: {"in": values} for key, values in among.items() if values},
+        **{key: {"eq": value} for key, value in equal.items()},
+        "type": "bid" if machine["spot"] else "on-demand",
+        "allocated_storage": machine["disk_gb"],
+        "order": [["dph_total", "asc"]],
+        "limit": min(_MOST_ROWS, 14 + 2 * rental.count),
+    }
+
+
+def widened(narrow: Json) -> Json:
+    """Some combinations of filters hide offers that fit them."""
+    return {key: narrow[key] for key in _CORE if key in narrow} | {"limit": _MOST_ROWS}
+
+
+def shortfall(row: Row, machine: Json) -> str | None:
+    names = {plain(_spelled(name)) for name in machine["gpu"]}
+    if (
+        (names and plain(row.gpu_name or "") not in names)
+        or row.num_gpus != machine["gpu_count"]
+        or (row.gpu_ram or 0) < machine["min_vram_gb"] * 1000
+    ):
+        return f"it has {row.num_gpus}x {row.gpu_name}"
+    if (row.disk_space or 0) < 0.98 * machine["disk_gb"]:
+        return f"it has {row.disk_space or 0:g} GB of disk"
+    return None
+
+
+def _fits(row: OfferRow, rental: Rental) -> bool:
+    machine, driver = rental.machine, (row.driver_version or "").partition(".")[0]
+    country = (row.geolocation or "").rpartition(",")[2].strip().upper()
+    return (
+        not shortfall(row, machine)
+        and row.rentable is not False
+        and row.gpu_arch in (None, "nvidia")
+        and (row.duration or math.inf) >= _SHORTEST_RENTAL_SECONDS
+        and (row.inet_down or 0) >= machine["min_download_mbps"]
+        and (row.inet_up or 0) >= machine["min_upload_mbps"]
+        and (row.reliability or row.reliability2 or 0) >= machine["min_reliability"]
+        and (row.verification == "verified" or not machine["verified"])
+        and (country in machine["countries"] or not machine["countries"])
+        and (int(driver) if driver.isdigit() else 0) >= rental.oldest_driver
+    )
+
+
+def _offer(row: OfferRow, rental: Rental, download_gb: float) -> Offer | None:
+    bid = None
+    if rental.machine["spot"] and row.min_bid is not None:
+        bid = max(math.ceil(row.min_bid * _BID_MARGIN * 1000) / 1000, 0.001)
+    if (hourly := bid if rental.machine["spot"] else row.dph_base) is None:
+        return None
+    disk = (row.storage_cost or 0) * rental.machine["disk_gb"] / 720
+    text = f"{row.num_gpus}x {row.gpu_name} in {row.geolocation or 'an unknown place'}"
+    traffic = (row.inet_down_cost or 0) * download_gb
+    return Offer(str(row.id), text, hourly + disk, str(row.machine_id or row.id), traffic, bid)
+
+
+def ranked(rows: list[OfferRow], rental: Rental, download_gb: float) -> list[Offer]:
+    offers = filter(None, (_offer(row, rental, download_gb) for row in rows if _fits(row, rental)))
+    return sorted(offers, key=lambda offer: offer.usd_per_hour * HOURS + offer.download_usd)

@@ -1,0 +1,103 @@
+"""What to rent for one node, and the label that marks it. Both are stored data."""
+
+import re
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from gpunode.node import Json, files
+
+PREFIX = "gpunode"
+_STACK_DIGITS = 6
+_LABEL = re.compile(rf"{PREFIX}[-/]\S*[-/]([0-9a-f]{{12}})-([0-9a-f]{{4}})(?: .*)?", re.IGNORECASE)
+
+
+def slug(text: str, longest: int) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:longest].strip("-")
+
+
+def lasting_name(*parts: str) -> str:
+    """For what outlives a `destroy`, and so cannot carry a token. Clouds allow 50 characters."""
+    return f"{PREFIX}-{slug('-'.join(parts), 35)}-{files.fingerprint(parts)[:6]}"
+
+
+def node_token(stack_token: str, node: str) -> str:
+    """The stack's token is random, so two stacks of one name share none."""
+    return stack_token[:_STACK_DIGITS] + files.fingerprint([stack_token, node])[:6]
+
+
+def same_stack(token: str, other: str) -> bool:
+    return token[:_STACK_DIGITS] == other[:_STACK_DIGITS]
+
+
+class Mark(NamedTuple):
+    token: str
+    shape: str
+
+
+def read_label(text: str | None) -> Mark | None:
+    found = _LABEL.fullmatch((text or "").strip())
+    return Mark(found[1].lower(), found[2].lower()) if found else None
+
+
+class VolumePlan(BaseModel):
+    name: str
+    size_gb: int
+    keep: bool
+
+
+class Rental(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+    project: str
+    stack: str
+    group: str
+    node: str
+    provider: str
+    place: Json
+    shape: Json  # only what was written, so that a new default replaces no machine
+    machine: Json  # all keys of the stack file's `machine`
+    volume: VolumePlan | None = None
+    needs_gpu: bool = False
+    oldest_driver: int = 0
+    models: list[Json] = []
+    hub: str = ""
+    count: int = 1
+    bills: bool = True
+    has_firewall: bool = False
+    stack_cap: float | None = None
+    billing_providers: list[str] = []  # all of the stack's
+    boot_seconds: float
+    ssh_seconds: float
+
+    @property
+    def cap(self) -> float:
+        return float(self.machine.get("max_usd_per_hour", "inf"))
+
+    @property
+    def shape_id(self) -> str:
+        return files.fingerprint([self.place, self.shape, self.volume and self.volume.name])[:4]
+
+
+class Order(Rental):
+    """A rental with what only the state knows."""
+
+    token: str
+    account: str = ""
+    allow_from: list[str] = []
+    private_key: str = Field(repr=False)
+
+    @property
+    def short_label(self) -> str:
+        names = f"{slug(self.stack, 9)}-{slug(self.node, 63)[-14:].strip('-')}"
+        return f"{PREFIX}-{names}-{self.token}-{self.shape_id}"
+
+    @property
+    def label(self) -> str:
+        names = "/".join(name[:40] for name in (self.project, self.stack, self.node))
+        return f"{PREFIX}/{names}/{self.token}-{self.shape_id}"
+
+
+def dollars(amount: float) -> str:
+    """Two decimals, or up to four for what they would round away."""
+    return "$" + re.sub(r"0{1,2}$", "", f"{amount:.4f}")

@@ -1,0 +1,57 @@
+"""How to reach one host, and how it differs from its group."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from gpunode.spec.addresses import Address, Jumps
+from gpunode.spec.base import Section
+from gpunode.spec.engines import Engine
+from gpunode.spec.values import Environment, Line, Name, also_written_as
+
+
+class Discovery(Section):
+    """Where to look on a node."""
+
+    nvidia_smi: Line = "nvidia-smi"
+    """The program that lists the GPUs."""
+
+
+class SshOptions(Section):
+    key_file: Line | None = None
+    """A private key, tried before the ssh agent's keys and those of the ssh config."""
+    jump: Jumps | None = None
+    """A jump host, or several with commas between them."""
+    ssh_config: Line | None = None
+    """A file to read in place of `~/.ssh/config`."""
+    sudo: bool | None = None
+    """`true` demands root; `false` installs under the user's home. By default sudo is used
+    where it works."""
+    sudo_password: Name | None = None
+    """The name of a secret in `gpunode:secrets`."""
+
+
+def _engine_or_false(value: Any) -> Any:
+    return False if str(value).lower() in ("false", "no", "off") else Engine.model_validate(value)
+
+
+class Host(SshOptions):
+    """One host: its address alone, or a mapping that overrides the machine and the group."""
+
+    SHORT_FOR = "address"
+
+    address: Address | None = None
+    """`user@address:port` or an ssh alias; by default the node's name."""
+    engines: dict[Name, Annotated[Engine | Literal[False], BeforeValidator(_engine_or_false)]] = {}
+    """Keys that replace those of the group's engine of that name. `false` leaves an engine out."""
+    vars: Environment = {}
+    """Added to the group's."""
+    discovery: Discovery | None = None
+    """Replaces the group's."""
+
+
+HostEntry = Annotated[Host, also_written_as(Host | str | None)]
+
+
+def numbered(group: str, count: int | None, host: Host) -> dict[str, Host]:
+    return {f"{group}-{number}": host for number in range(1 if count is None else count)}

@@ -1,0 +1,72 @@
+"""The lifecycles against the simulators, without Pulumi or hosts, on a clock that only pretends."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from dynamic_providers import runtime
+from gpunode import clouds
+from gpunode.clouds import budget, first_login, pace
+from tests.simulators.hyperstack import Hyperstack
+from tests.simulators.vast import Vast
+
+
+class Clock:
+    def __init__(self):
+        self.seconds = 1000.0
+
+    def now(self):
+        self.seconds += 1e-6
+        return self.seconds
+
+    def sleep(self, seconds):
+        self.seconds += max(seconds, 0)
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(pace, "now", clock.now)
+    monkeypatch.setattr(pace, "sleep", clock.sleep)
+    monkeypatch.setattr(clouds, "_clouds", {})
+    monkeypatch.setattr(budget, "_promised", {})
+    return clock
+
+
+@pytest.fixture(autouse=True)
+def said(monkeypatch):
+    """All that Pulumi would have shown."""
+    lines = []
+    monkeypatch.setattr(
+        runtime.Row, "_log", lambda row, severity, text, ephemeral: lines.append(text)
+    )
+    return lines
+
+
+def _simulated(kind, clock, monkeypatch):
+    with kind(clock=clock.now) as simulator, mock.patch.dict(os.environ, simulator.environment):
+
+        def log_in(address, order):
+            is_planted = simulator.log_in(address, order)
+            return first_login._lasting_key(order).public if is_planted else "ssh-ed25519 own"
+
+        monkeypatch.setattr(first_login, "_try", log_in)
+        yield simulator
+
+
+@pytest.fixture
+def hyperstack(clock, monkeypatch):
+    yield from _simulated(Hyperstack, clock, monkeypatch)
+
+
+@pytest.fixture
+def vast(clock, monkeypatch):
+    yield from _simulated(Vast, clock, monkeypatch)
+
+
+@pytest.fixture(params=["hyperstack", "vast"])
+def cloud(request):
+    simulator = request.getfixturevalue(request.param)
+    simulator.name = request.param
+    return simulator

@@ -1,0 +1,137 @@
+"""What holds on both clouds."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dynamic_providers import cloud as provider
+from gpunode.clouds import pace
+from gpunode.clouds.errors import BadKey, CloudError, Unfit
+from gpunode.clouds.forecast import forecast
+from tests.support.nodes import Node
+
+KEY = {"hyperstack": "HYPERSTACK_API_KEY", "vast": "VAST_API_KEY"}
+
+
+def test_a_clean_life_keeps_to_the_rate_limit(cloud, clock):
+    node = Node(cloud.name).up()
+    before, cloud.calls[:] = dict(node.machine), []
+    clock.sleep(10)
+    node.refresh()
+    node.up()
+    assert (node.machine, cloud.changes()) == (before, [])
+    clock.sleep(10)
+    node.destroy()
+    assert (cloud.leftovers(), cloud.throttled) == ([], 0)
+
+
+@pytest.mark.parametrize("delay", [0, 40, 62])
+def test_a_lost_reply_leaves_one_machine_however_late_it_is_listed(cloud, delay):
+    cloud.listing_delay = delay
+    cloud.switch_on("create_reply_lost", 1)
+    node = Node(cloud.name).up()
+    assert [str(machine["id"]) for machine in cloud.machines()] == [node.machine["instance"]]
+
+
+def test_a_double_that_shows_only_later_is_drift(cloud, clock):
+    def hide_the_first(request):
+        if cloud.created:
+            cloud.listing_delay = 0
+
+    cloud.listing_delay, cloud.after_call = 500, hide_the_first
+    cloud.switch_on("create_reply_lost", 1)
+    node = Node(cloud.name).up()
+    clock.sleep(500)
+    node.refresh()
+    assert "is its double" in node.machine["condition"]
+    kept = node.machine["instance"]
+    node.up()
+    assert [str(machine["id"]) for machine in cloud.machines()] == [kept]
+
+
+def test_no_money_is_said_plainly(cloud):
+    cloud.switch_on("no_money")
+    with pytest.raises(CloudError, match=r"add credit to the account\. No machine is left"):
+        Node(cloud.name).up()
+
+
+def test_a_failed_delete_says_what_bills(cloud):
+    node = Node(cloud.name).up()
+    cloud.switch_on("delete_fails")
+    with pytest.raises(CloudError, match=r"HTTP 500.*is still there and bills \$[01]\.\d+ an hour"):
+        node.destroy()
+    assert "machine" in node.state
+
+
+@pytest.mark.parametrize(("key", "said"), [("revoked", "--run-program"), ("other", "account 2")])
+def test_a_bad_key_or_another_accounts_proves_nothing_gone(cloud, monkeypatch, key, said):
+    node = Node(cloud.name).up()
+    cloud.accounts["other"] = 2
+    monkeypatch.setenv(KEY[cloud.name], key)
+    for operation in (node.refresh, node.destroy):
+        with pytest.raises(BadKey, match=said):
+            operation()
+    assert "machine" in node.state and len(cloud.machines()) == 1
+
+
+def test_a_machine_deleted_in_the_console_is_rented_again(cloud):
+    node = Node(cloud.name).up()
+    first = node.machine["instance"]
+    cloud.remove(cloud.machines()[0])
+    node.refresh()
+    assert "machine" not in node.state
+    assert node.up().machine["instance"] != first
+
+
+def test_stacks_of_one_name_do_not_see_each_other(cloud):
+    one, other = Node(cloud.name).up(), Node(cloud.name).up()
+    assert len(cloud.machines()) == 2
+    one.destroy()
+    assert [str(machine["id"]) for machine in cloud.machines()] == [other.machine["instance"]]
+
+
+def test_a_leftover_of_another_shape_is_not_adopted(cloud):
+    first = Node(cloud.name).up()
+    change = {"flavor": "n3-H100x1"} if cloud.name == "hyperstack" else {"disk_gb": 80}
+    second = Node(cloud.name, stack_token=first.stack_token, **change).up()
+    assert second.machine["instance"] != first.machine["instance"]
+    assert len(cloud.machines()) == 1
+
+
+def test_a_nodes_cap_refuses_before_renting(cloud):
+    node = Node(cloud.name, max_usd_per_hour=0.4)
+    for refused in (node.up, lambda: forecast([node.rental], None, provider.connect)):
+        with pytest.raises(CloudError, match=r"raise the machine's max_usd_per_hour of \$0\.40"):
+            refused()
+    assert cloud.changes() == []
+
+
+def test_the_stacks_cap_counts_what_already_bills(cloud):
+    cap = {"max_usd_per_hour": 1.5 if cloud.name == "hyperstack" else 0.6}
+    first = Node(cloud.name, {"count": 2}, cap).up()
+    second = Node(cloud.name, {"count": 2}, cap, index=1, stack_token=first.stack_token)
+    with pytest.raises(Unfit, match="the stack would cost"):
+        forecast([first.rental, second.rental], first.stack_token, provider.connect)
+    with pytest.raises(CloudError, match="the stack would cost"):
+        second.up()
+    assert cloud.created == 1
+
+
+def test_labels_change_in_place(cloud):
+    node = Node(cloud.name).up()
+    node.rental = Node(cloud.name, labels=["team-a"]).rental
+    node.up()
+    [machine] = cloud.machines()
+    assert "team-a" in machine.get("labels", machine.get("label")) and cloud.created == 1
+
+
+def test_threads_that_wait_share_one_fetch():
+    fetches, release = [], threading.Event()
+    shared = pace.Shared(lambda: fetches.append(release.wait()))
+    with ThreadPoolExecutor(20) as threads:
+        futures = [threads.submit(shared.get, pace.POLL_SECONDS) for _ in range(20)]
+        time.sleep(0.05)
+        release.set()
+    assert all(future.done() for future in futures) and len(fetches) == 1

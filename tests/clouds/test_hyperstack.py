@@ -1,0 +1,206 @@
+import pytest
+
+from dynamic_providers import cloud as provider
+from gpunode.clouds.errors import CloudError
+from tests.support.nodes import Node
+
+VOLUME = {"volume": {"size_gb": 200}}
+THROWAWAY = {"volume": {"size_gb": 10, "keep": False}}
+
+
+def node(group=None, **keys):
+    return Node("hyperstack", group, **keys)
+
+
+def rules(vm, direction="ingress"):
+    return [
+        rule["remote_ip_prefix"] for rule in vm["security_rules"] if rule["direction"] == direction
+    ]
+
+
+def test_the_create_call_has_the_rules_the_label_and_the_newest_driver(hyperstack):
+    made = node(VOLUME).up()
+    [vm] = hyperstack.machines()
+    assert not any("sg-rules" in call for call in hyperstack.changes())
+    assert (rules(vm), vm["port_randomization"]) == (["203.0.113.7/32"], False)
+    assert "R595" in vm["image"]["name"] and "node-chat-0" in vm["labels"]
+    assert made.machine["usd_per_hour"] == pytest.approx(
+        1 + 0.00672043 + 200 * 0.000096774, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "times", "made"),
+    [
+        ("late_address", 1, 1),
+        ("labels_missing", 100, 1),
+        ("read_times_out", 2, 1),
+        ("throttled_for_a_minute", 1, 1),
+        ("attach_refused", 3, 1),
+        ("volume_delete_refused", 3, 1),
+        ("host_key_not_planted", 1, 1),
+        ("build_error", 1, 2),
+        ("key_refused", 1, 2),
+    ],
+)
+def test_a_passing_fault_is_survived(hyperstack, fault, times, made):
+    hyperstack.switch_on(fault, times)
+    survivor = node(THROWAWAY).up()
+    assert (len(hyperstack.machines()), hyperstack.created) == (1, made)
+    survivor.destroy()
+    assert hyperstack.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "said", "made"),
+    [
+        ("key_refused", "refuses our key", 2),
+        ("build_error", r"ERROR \(No valid host was found\)", 2),
+        ("stock_shown_but_refused", "Not Enough Stock of L40", 0),
+        ("no_money_as_402", "add credit", 0),
+        ("false_under_200", "add credit", 0),
+    ],
+)
+def test_a_lasting_fault_is_named_and_leaves_no_machine(hyperstack, fault, said, made):
+    hyperstack.switch_on(fault)
+    with pytest.raises(CloudError, match=f"{said}.*No machine is left"):
+        node(VOLUME).up()
+    assert (hyperstack.machines(), hyperstack.volumes, hyperstack.created) == ([], {}, made)
+
+
+def test_a_build_that_outlasts_the_wait_is_named_and_then_adopted(hyperstack, clock):
+    hyperstack.switch_on("slow_build", 1)
+    slow = node()
+    with pytest.raises(CloudError, match=r"is still there and bills \$1\.00 an hour"):
+        slow.up()
+    clock.sleep(3000)
+    slow.allow_from, hyperstack.operator = ["198.51.100.1/32"], "198.51.100.1"
+    slow.up()
+    assert (hyperstack.created, rules(hyperstack.machines()[0])) == (1, ["198.51.100.1/32"])
+
+
+def test_what_never_goes_stays_in_the_state(hyperstack):
+    hyperstack.switch_on("endless_volume_delete")
+    with pytest.raises(CloudError, match="is not gone yet"):
+        (first := node(THROWAWAY).up()).destroy()
+    hyperstack.switch_on("endless_build")
+    for operation in ((second := node()).up, second.destroy):
+        with pytest.raises(CloudError, match="cannot be deleted yet"):
+            operation()
+    assert (list(first.state), list(second.state)) == (["volume"], ["claim"])
+
+
+def test_a_machine_behind_the_wrong_rule_is_not_made_again(hyperstack):
+    hyperstack.operator = "198.51.100.1"
+    with pytest.raises(CloudError, match=r"allow_from has your address.*is still there"):
+        node().up()
+    assert hyperstack.created == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "sold_out", "flavor"),
+    [
+        ({"gpu": "l40"}, [], "n3-L40x1"),
+        ({"gpu": "H100"}, [], "n3-H100x1"),
+        ({"gpu": "H100"}, ["n3-H100x1"], "n3-H100-SXM5x1"),
+        ({"gpu": "H100", "gpu_count": 2}, [], "n3-H100x2"),
+        ({"gpu": "H100", "spot": True}, [], "n3-H100x1-spot"),
+        ({"gpu": "RTX A6000"}, [], "n3-RTX-A6000x1"),
+    ],
+)
+def test_gpu_picks_the_cheapest_flavor_in_stock(hyperstack, keys, sold_out, flavor):
+    hyperstack.sold_out.update(sold_out)
+    node(flavor=None, **keys).up()
+    assert hyperstack.machines()[0]["flavor"]["name"] == flavor
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"flavor": "n3-L40"}, "did you mean n3-L40x1"),
+        ({"region": "canada-2"}, "did you mean CANADA-1"),
+        ({"flavor": None, "gpu": "L4"}, "has no GPU L4"),
+        ({"image": "Ubuntu Server 24.04 LTS"}, "has no image"),
+        ({"environment": "default-canada"}, "did you mean default-CANADA-1"),
+    ],
+)
+def test_an_unknown_name_gets_the_nearest(hyperstack, keys, said):
+    with pytest.raises(CloudError, match=said):
+        node(**keys).up()
+    assert hyperstack.changes() == []
+
+
+def test_an_existing_environment_is_never_deleted(hyperstack):
+    hyperstack.add_environment("ours", "CANADA-1")
+    node(THROWAWAY, environment="ours").up().destroy()
+    assert hyperstack.leftovers() == ["ours"]
+
+
+def test_without_a_public_address_the_fixed_one_is_used(hyperstack):
+    made = Node("hyperstack", stack={"allow_from": ["10.0.0.0/8"]}, public_ip=False).up()
+    [vm] = hyperstack.machines()
+    assert (made.machine["address"], vm["floating_ip"]) == (f"ubuntu@{vm['fixed_ip']}:22", "")
+
+
+def test_a_volume_is_kept_with_its_price_and_adopted(hyperstack, said):
+    first = node(VOLUME).up()
+    with pytest.raises(CloudError, match="is attached to the machine"):
+        node(VOLUME).up()
+    first.destroy()
+    assert "(200 GB) is kept, and bills $0.0194 an hour, $14.13 a month" in said[-1]
+    [volume] = hyperstack.volumes.values()
+    second = node(VOLUME).up()
+    assert list(hyperstack.volumes.values()) == [volume] and volume["status"] == "in-use"
+
+    second.destroy()
+    hyperstack.volumes[9] = volume | {"id": 9}
+    with pytest.raises(CloudError, match=f"the volumes {volume['id']}, 9 are all called"):
+        node(VOLUME).up()
+
+
+def test_rules_are_added_before_the_stale_go_and_egress_stays(hyperstack, said):
+    made = node().up()
+    [vm] = hyperstack.machines()
+    vm["security_rules"][-1] |= {"protocol": "TCP", "remote_ip_prefix": "203.0.113.7"}
+    made.refresh()
+    assert made.state["firewall"]["condition"] == "in place"
+
+    by_hand = {"direction": "ingress", "protocol": "tcp", "remote_ip_prefix": "0.0.0.0/0"}
+    vm["security_rules"] += [by_hand | {"id": 77}, by_hand | {"protocol": "udp"}]
+    made.allow_from, hyperstack.calls[:] = ["198.51.100.1/32"], []
+    made.refresh()
+    assert "the rule udp/1-65535 from 0.0.0.0/0 has no id" in "".join(said)
+    made.up()
+    assert [call.split()[0] for call in hyperstack.changes()] == ["POST", "DELETE", "DELETE"]
+    assert (rules(vm), len(rules(vm, "egress"))) == (["0.0.0.0/0", "198.51.100.1/32"], 2)
+
+
+@pytest.mark.parametrize("status", ["SHUTOFF", "HIBERNATED"])
+def test_a_stopped_machine_is_started_and_its_new_address_followed(hyperstack, status):
+    made = node().up()
+    [vm] = hyperstack.machines()
+    vm.update(status=status, floating_ip=None)
+    made.refresh()
+    made.up()
+    assert (made.machine["address"], made.machine["generation"]) == (
+        f"ubuntu@{vm['floating_ip']}:22",
+        1,
+    )
+
+
+@pytest.mark.parametrize("status", ["HIBERNATED", "ERROR"])
+def test_a_machine_that_has_served_is_not_given_up_unasked(hyperstack, status):
+    made = node().up()
+    hyperstack.machines()[0]["status"] = status
+    hyperstack.switch_on("restore_without_stock")
+    made.refresh()
+    with pytest.raises(CloudError, match="pulumi up --replace"):
+        made.up()
+    assert [vm["status"] for vm in hyperstack.machines()] == [status]
+
+
+def test_all_pages_are_read(hyperstack):
+    for _ in range(5):
+        node().up()
+    hyperstack.switch_on("small_pages")
+    assert len(provider.connect("hyperstack").instances()) == 5

@@ -1,0 +1,75 @@
+"""Each call of `up` and of `destroy` is interrupted in turn, in each way."""
+
+import contextlib
+import random
+
+import pytest
+
+from gpunode.clouds import http
+from gpunode.errors import GpunodeError
+from tests.support.nodes import Node
+
+WAYS = ["reply lost", "500 before", "500 after", "429", "killed"]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def interrupted(cloud, monkeypatch):
+    """Runs an operation with one of its calls interrupted. Says whether it got that far."""
+    once, kill_after = http.Api._once, []
+
+    def mortal(*arguments):
+        try:
+            return once(*arguments)
+        finally:
+            if len(cloud.calls) - 1 in kill_after:
+                raise Killed
+
+    monkeypatch.setattr(http.Api, "_once", mortal)
+    monkeypatch.setattr("httpx._transports.default.create_ssl_context", lambda **options: None)
+
+    def run(operation, number, way):
+        number += len(cloud.calls)
+        if way == "killed":
+            kill_after.append(number)
+        else:
+            cloud.interruptions[number] = way
+        with contextlib.suppress(GpunodeError, Killed):
+            operation()
+        kill_after.clear()
+        cloud.interruptions.clear()
+        return len(cloud.calls) > number
+
+    return run
+
+
+@pytest.mark.parametrize("operation", ["up", "destroy"])
+@pytest.mark.parametrize("way", WAYS)
+def test_up_ends_with_one_machine_and_destroy_with_none(cloud, interrupted, clock, operation, way):
+    chance, number = random.Random(f"{cloud.name} {operation} {way}"), 0
+    group = {"volume": {"size_gb": 10, "keep": False}} if cloud.name == "hyperstack" else {}
+    while True:
+        cloud.reset()
+        cloud.listing_delay = chance.choice([0, 0, 4, 15])
+        if cloud.name == "hyperstack" and chance.random() < 0.5:
+            cloud.switch_on("duplicate_name_refused")
+        node = Node(cloud.name, group)
+        if operation == "destroy":
+            node.up()
+        if not interrupted(getattr(node, operation), number, way):
+            break
+        if operation == "up" and chance.random() < 0.7:  # else the user gives up and destroys
+            node.refresh()
+            node.up()
+            clock.sleep(60)
+            assert [str(machine["id"]) for machine in cloud.machines()] == [
+                node.machine["instance"]
+            ]
+        node.destroy()
+        assert cloud.leftovers() == [], f"call {number}"
+        number += 1
+    assert number >= 8
+    print(f"{number} cases")

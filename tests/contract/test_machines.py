@@ -1,0 +1,129 @@
+"""What holds for every kind of machine. scripts/contract runs it on a real cloud."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass, field
+
+import pytest
+
+from tests.simulators.hyperstack import Hyperstack
+from tests.simulators.server import TIME_SCALE
+from tests.simulators.vast import Vast
+from tests.support import assets, docker
+from tests.support.downloads import Downloads
+from tests.support.hosts import BRIDGE
+from tests.support.nodes import MACHINES
+from tests.support.stacks import Stack, answer
+
+REAL = json.loads(os.environ.get("GPUNODE_CONTRACT_MACHINE", "null"))
+KINDS = ["real"] if REAL else ["local", "ssh", "docker", "hyperstack", "vast"]
+PATIENT = {"boot": "10h", "ssh": "1h"}  # the simulators' clocks run fast, and their hosts do not
+
+
+@dataclass
+class Kind:
+    group: object  # from a number of nodes to the group's keys
+    environment: dict = field(default_factory=dict)
+    engine: dict = field(default_factory=lambda: {"model": {"hf": "test/smol"}, "device": "cpu"})
+    keys: dict = field(default_factory=dict)
+    cloud: object = None
+    move_market: object = lambda: None
+
+
+def counted(machine, **more):
+    return lambda count: {"machine": machine, "count": count, **more}
+
+
+def real():
+    cap = float(os.environ["GPUNODE_CONTRACT_USD_PER_HOUR"])
+    passed = ("HYPERSTACK_API_KEY", "VAST_API_KEY", "XDG_CONFIG_HOME")
+    redirected = ["HYPERSTACK_API_URL", "VAST_URL", "GPUNODE_IP_LOOKUP_URL", "HF_ENDPOINT"]
+    redirected += ["GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL"]
+    environment = {name: os.environ.get(name, "") for name in (*passed, *redirected)}
+    engine = {"model": {"hf": assets.CHAT_REPOSITORY}}
+    engine |= json.loads(os.environ.get("GPUNODE_CONTRACT_ENGINE", "{}"))
+    return Kind(counted(REAL), environment, engine, {"max_usd_per_hour": cap})
+
+
+def simulated(name, request, resources):
+    hosts = None if name == "local" else request.getfixturevalue("hosts")
+    address = {"local": "127.0.0.1", "docker": docker.GATEWAY}.get(name, BRIDGE)
+    downloads = resources.enter_context(Downloads(address)).add_makers()
+    environment = downloads.environment | {"GPUNODE_TIME_SCALE": str(TIME_SCALE)}
+    if name == "local":
+        return Kind(counted("local"), environment)
+    if name == "ssh":
+        three = [(f"chat-{number}", hosts.start()) for number in range(3)]
+        return Kind(lambda count: {"machine": hosts.machine(**dict(three[:count]))}, environment)
+    if name == "docker":
+        cloud = resources.enter_context(docker.daemon())
+        cloud.add_image(downloads.add_index())
+        group = counted({"provider": "docker", "image": docker.IMAGE}, timeouts=PATIENT)
+        return Kind(group, environment | cloud.environment, cloud=cloud)
+    cloud = resources.enter_context({"hyperstack": Hyperstack, "vast": Vast}[name](hosts))
+
+    def move_market():
+        if name == "vast":
+            cloud.add_offer(0.05)
+        else:
+            cloud.prices["L40"] += 0.25
+            cloud.sold_out.add("n3-H100x1")
+
+    group = counted(MACHINES[name], timeouts=PATIENT)
+    return Kind(group, environment | cloud.environment, cloud=cloud, move_market=move_market)
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    with contextlib.ExitStack() as resources:
+        yield real() if REAL else simulated(request.param, request, resources)
+
+
+@pytest.fixture
+def stack(kind, tmp_path):
+    stack = Stack(tmp_path / "project", kind.environment)
+    yield stack
+    if REAL:  # if this fails, the folder stays, with the state in it
+        print(stack.destroy().text)
+    stack.__exit__()
+
+
+@pytest.mark.timeout(4 * 3600 if REAL else 900)
+def test_a_groups_life(kind, stack):
+    def scale(count):
+        engines = {"ollama": {"context": 512, **kind.engine}}
+        steps = {"note": {"run": "hostname >~/note", "check": "test -s ~/note"}}
+        group = {**kind.group(count), "engines": engines, "steps": steps}
+        changes = stack.configure({"chat": group}, **kind.keys).up("--parallel", "32").changes
+        if kind.cloud:
+            assert len(kind.cloud.machines()) == count
+        return {name.split("/")[0] for name in changes} - {"fleet"}
+
+    assert scale(1) == {"chat-0"}
+    first = stack.outputs().nodes["chat-0"]
+    assert stack.gpunode("ssh", "chat-0", "cat ~/note").strip() == first.hostname
+
+    kind.move_market()
+    assert stack.preview("--expect-no-changes").changes == stack.up().changes == {}
+
+    assert scale(3) == {"chat-1", "chat-2"}
+    assert scale(2) == {"chat-2"}
+    outputs = stack.outputs()
+    assert outputs.nodes["chat-0"] == first
+    assert outputs.usd_per_hour == pytest.approx(
+        sum(n.usd_per_hour for n in outputs.nodes.values())
+    )
+    endpoint = outputs.endpoint()
+    assert list(endpoint.urls) == ["chat-0", "chat-1"]
+    with stack.tunnel():
+        for url in endpoint.urls.values():
+            assert "Paris" in answer(url, outputs.api_key(), endpoint.models[0])
+
+    stack.destroy()
+    assert stack.resources() == set()
+    if kind.cloud:
+        assert kind.cloud.leftovers() == []
+    if REAL:
+        billing = {item["id"] for item in json.loads(stack.gpunode("audit", "--json"))}
+        assert not billing & {node.machine_id for node in outputs.nodes.values()}

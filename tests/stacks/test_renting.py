@@ -1,0 +1,261 @@
+"""Rented machines through the real engine. The clouds are simulators, and their machines hosts."""
+
+import json
+import threading
+
+import pytest
+
+from tests.simulators.hyperstack import Hyperstack
+from tests.simulators.server import TIME_SCALE
+from tests.simulators.vast import Vast
+from tests.support import docker
+from tests.support.nodes import MACHINES
+from tests.support.stacks import NOWHERE, Stack, eventually
+
+STEPS = {"note": "echo made >>~/note"}
+
+
+@pytest.fixture
+def clouds(stack, hosts):
+    with Hyperstack(hosts) as hyperstack, Vast(hosts) as vast:
+        stack.environment |= hyperstack.environment | vast.environment
+        stack.environment["GPUNODE_TIME_SCALE"] = str(TIME_SCALE)
+        yield {"hyperstack": hyperstack, "vast": vast}
+
+
+def group(provider, machine=None, **keys):
+    written = MACHINES[provider] | (machine or {})
+    return {"machine": written, "timeouts": {"boot": "10h", "ssh": "20m"}, "steps": STEPS, **keys}
+
+
+def note(stack):
+    return stack.gpunode("ssh", "chat-0", "cat ~/note").split()
+
+
+@pytest.mark.parametrize("provider", MACHINES)
+def test_a_killed_up_is_adopted_or_swept(stack, clouds, provider):
+    cloud = clouds[provider]
+    stack.configure({"chat": group(provider)})
+
+    def killed_up(moment):
+        """The call at that moment takes effect, and `pulumi` is killed before its reply."""
+        reached, killed, before = threading.Event(), threading.Event(), cloud.created
+
+        def hold(request):
+            is_create = request.method != "GET"
+            if cloud.created > before and is_create == (moment == "create"):
+                reached.set()
+                killed.wait()
+
+        cloud.after_call = hold
+        with stack.running("pulumi", "up", "--yes", "--skip-preview") as (process, log):
+            eventually(lambda: reached.is_set() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            process.kill()
+        cloud.after_call = lambda request: None
+        eventually(lambda: not any("pulumi.dynamic" in c for c in stack.processes().values()))
+        killed.set()
+        stack.pulumi("cancel", "--yes")
+        assert len(cloud.machines()) == 1
+
+    for moment in ("create", "wait"):
+        killed_up(moment)
+        assert "may bill" in stack.status()["chat-0"]["failure"]
+        stack.destroy()
+        assert cloud.leftovers() == []
+
+        killed_up(moment)
+        before = cloud.created
+        assert "adopting the machine" in stack.up().text
+        assert (len(cloud.machines()), cloud.created) == (1, before)
+        stack.destroy()
+        assert cloud.leftovers() == []
+
+
+def test_a_volume_outlives_its_machines_and_spares_the_download(stack, clouds, downloads):
+    cloud, engines = (
+        clouds["hyperstack"],
+        {"ollama": {"model": {"hf": "test/smol"}, "device": "cpu"}},
+    )
+    downloads.add_makers()
+    cloud.switch_on("apt_locked", 1)
+    keys = {"volume": {"size_gb": 1}, "engines": engines, "models_dir": "/srv/my models"}
+    stack.configure(
+        {"chat": group("hyperstack", {"flavor": "n3-H100x1", "spot": True}, **keys)}
+    ).up()
+    [vm] = cloud.machines()
+    shown = stack.outputs().nodes["chat-0"].ssh.host_key
+    assert shown != vm["_planted"]["ed25519_public"]
+    assert shown == vm["_host"].run("cat /etc/ssh/ssh_host_ed25519_key.pub")
+    vm["_host"].reboot()
+    assert vm["_host"].run("findmnt -no FSTYPE '/srv/my models'") == "ext4"
+
+    cloud.remove(vm)  # reclaimed
+    again = stack.up()
+    assert again.changes["chat-0/machine"] == "create" and "smol answers" in again.text
+    assert note(stack) == ["made"]
+
+    assert "(1 GB) is kept, and bills $0.0001 an hour" in stack.destroy().text
+    [volume] = cloud.volumes.values()
+    assert sorted(cloud.leftovers()) == sorted([volume["name"], volume["environment"]["name"]])
+    adopted = stack.up().text
+    assert "adopting gpunode-" in adopted and "smol answers" in adopted
+    assert len(downloads.fetched("/cdn/test/smol/smol-Q8_0.gguf")) == 1
+
+    stack.destroy()
+    with cloud.disk_file(volume).open("r+b") as disk:
+        disk.write(unknown := b"data of no known kind".ljust(4096))
+    failed = stack.up(ok=False).text
+    assert "holds data but no file system" in failed and "bills $2.0068 an hour" in failed
+    with cloud.disk_file(volume).open("rb") as disk:
+        assert disk.read(4096) == unknown
+
+
+def test_a_new_address_a_blocked_port_and_a_rotated_key(stack, clouds):
+    cloud = clouds["hyperstack"]
+    del stack.environment["HYPERSTACK_API_KEY"]
+    stack.environment["GPUNODE_IP_LOOKUP_URL"] = f"{NOWHERE},{cloud.url}/ip"
+    cloud.accounts = {"the-first-key": 1}
+    stack.set_secret("hyperstack_api_key", "the-first-key")
+    stack.configure({"chat": group("hyperstack")}).up()
+    assert "the-first-key" not in stack.pulumi("stack", "export") + stack.printed
+
+    cloud.move_operator("198.51.100.1")
+    cloud.calls.clear()
+    assert stack.up().changes == {"chat-0/firewall": "update", "chat-0": "update"}
+    assert [call.split()[0] for call in cloud.changes() if "sg-rules" in call] == ["POST", "DELETE"]
+    assert len(cloud.changes()) == 2 and stack.outputs().nodes["chat-0"].status == "ready"
+
+    cloud.accounts = {"the-second-key": 1}
+    stack.set_secret("hyperstack_api_key", "the-second-key")
+    assert stack.up().changes == {}
+
+    stack.environment["GPUNODE_IP_LOOKUP_URL"] = NOWHERE
+    assert "as in gpunode:allow_from" in stack.preview(ok=False).text
+    cloud.move_operator("192.0.2.1")
+    cloud.accounts = {"the-third-key": 1}
+    assert "set HYPERSTACK_API_KEY" in stack.destroy(ok=False).text
+    assert "chat-0/machine" in stack.resources()
+    stack.environment["HYPERSTACK_API_KEY"] = "the-third-key"
+    stack.destroy()
+    assert cloud.leftovers() == []
+
+
+def test_only_a_confirmed_absence_leaves_the_state(stack, clouds):
+    cloud = clouds["vast"]
+    cloud.switch_on("key_refused", 1)
+    assert "refuses our key" in stack.configure({"chat": group("vast")}).up().text
+    known, [instance] = stack.resources(), cloud.machines()
+    assert "is rented, and would bill unseen" in stack.gpunode(
+        "forget", "chat-0", "--yes", ok=False
+    )
+
+    cloud.switch_on("list_gone")
+    assert "HTTP 410" in stack.up().text
+    cloud.switch_off("list_gone")
+    cloud.accounts = {}
+    assert "Invalid user key" in stack.up().text
+    cloud.accounts = {"key": 1}
+    assert (stack.resources(), cloud.machines()) == (known, [instance])
+
+    cloud.rewrite_keys(instance)
+    cloud.publish(instance)
+    stack.up()
+    assert stack.outputs().nodes["chat-0"].ssh.port == int(
+        instance["ports"]["22/tcp"][0]["HostPort"]
+    )
+    assert note(stack) == ["made"]
+
+    cloud.remove(instance)
+    assert stack.up().changes["chat-0/step.note"] == "update"
+    assert note(stack) == ["made"]
+
+    cloud.switch_on("delete_fails")
+    assert "is still there and bills $0.4125 an hour" in stack.destroy(ok=False).text
+    assert {"chat-0/claim", "chat-0/machine"} <= stack.resources()
+    cloud.switch_off("delete_fails")
+    stack.destroy()
+    assert cloud.leftovers() == []
+
+
+def test_a_change_of_provider_or_flavor_never_bills_twice(stack, clouds):
+    counts = []
+    for cloud in clouds.values():
+        cloud.after_call = lambda _: counts.append(
+            len(clouds["vast"].instances) + len(clouds["hyperstack"].vms)
+        )
+    moves = [
+        ("vast", {}),
+        ("hyperstack", {}),
+        ("hyperstack", {"flavor": "n3-H100x1"}),
+        ("vast", {}),
+    ]
+    for provider, machine in moves:
+        stack.configure({"chat": group(provider, machine)}).up()
+        assert len(clouds[provider].machines()) == 1 and note(stack) == ["made"]
+    assert max(counts) == 1 and clouds["hyperstack"].leftovers() == []
+    assert sum(cloud.created for cloud in clouds.values()) == 4
+
+
+def test_prices_caps_and_offers(stack, clouds):
+    groups = {"chat": group("vast"), "big": group("hyperstack", count=0)}
+    assert "chat: $0.4125 an hour (up $0.4125)" in stack.configure(groups).preview().text
+    offers = json.loads(stack.gpunode("offers", "--json"))["chat"]
+    assert [offer["usd_per_hour"] for offer in offers[:2]] == [0.4125, 0.4225]
+    stack.up()
+
+    groups["big"]["count"] = 2
+    text = stack.configure(groups).preview().text
+    for line in ("big: $2.0134 an hour (up $2.0134)", "chat: $0.4125 an hour (no change)"):
+        assert line in text
+    assert "the stack: $2.4259 an hour (up $2.0134)" in text
+    stack.configure(max_usd_per_hour=2)
+    for refused in (stack.preview, stack.up):
+        assert "the stack would cost $2.4259 an hour" in refused(ok=False).text
+    assert clouds["hyperstack"].changes() == []
+
+
+def test_audit_sees_other_stacks_and_deletes_only_what_is_named(stack, clouds, tmp_path):
+    def audit(*arguments, ok=True, **options):
+        return stack.gpunode("audit", *arguments, ok=ok, **options)
+
+    groups = {"chat": group("vast"), "big": group("hyperstack", volume={"size_gb": 1})}
+    stack.configure({"chat": groups["chat"]}).up()
+    shared = {k: v for k, v in stack.environment.items() if not k.startswith("PULUMI_")}
+    with Stack(tmp_path / "same-name", shared) as other:
+        other.configure(groups).up()  # and then its state is lost
+    items = json.loads(audit("--json"))
+    assert [item["stack"] for item in items] == [None, None, "test", None]
+    assert sum(item["usd_per_hour"] for item in items) == pytest.approx(1.841817, abs=1e-5)
+    assert audit(cwd=tmp_path).count("UNKNOWN ") == 5
+
+    vm, volume, ours, theirs = (item["id"] for item in items)
+    assert "belongs to the stack test" in audit("--delete", ours, "--yes", ok=False)
+    assert "add --yes" in audit("--delete", vm, ok=False)
+    stack.destroy()
+    assert [item["id"] for item in json.loads(audit("--json"))] == [vm, volume, theirs]
+    audit("--delete", volume, "--delete", vm, "--yes")
+    assert [item["id"] for item in json.loads(audit("--json"))] == [theirs]
+
+
+def test_a_container_is_on_loopback_gets_its_gpus_and_is_started_again(stack, rig_image):
+    with docker.daemon() as daemon:
+        daemon.add_image(NOWHERE)
+        stack.environment |= daemon.environment
+        machine = {"provider": "docker", "image": docker.IMAGE}
+        stack.configure({"chat": {"machine": machine | {"gpu_ids": [0, 1]}}})
+        assert "install the NVIDIA Container Toolkit" in stack.up(ok=False).text
+        assert daemon.machines() == []
+
+        stack.configure({"chat": {"machine": machine, "steps": STEPS}}).up()
+        [container] = daemon.machines()
+        assert daemon.run("port", container).startswith("22/tcp -> 127.0.0.1:")
+        daemon.run("stop", container)
+        stack.up()
+        assert (daemon.machines(), note(stack)) == ([container], ["made"])
+
+        daemon.run("stop", container)
+        removed = stack.configure({"chat": {"machine": machine}}).up("--refresh=false")
+        assert "Its work stays on the machine" in removed.text
+        stack.destroy()
+        assert daemon.machines() == []
