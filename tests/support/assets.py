@@ -9,9 +9,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import urllib.request
 from pathlib import Path
 
-import httpx
 import zstandard
 
 from gpunode.node import loopback, processes, tools
@@ -71,9 +71,9 @@ def conda(name, path):
 def repository(name, path):
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
     for file in _FILES[name]:
-        reply = httpx.get(f"{hub}/{name}/resolve/main/{file}", follow_redirects=True, timeout=300)
         (path / file).parent.mkdir(parents=True, exist_ok=True)
-        (path / file).write_bytes(reply.raise_for_status().content)
+        with urllib.request.urlopen(f"{hub}/{name}/resolve/main/{file}", timeout=300) as reply:
+            (path / file).write_bytes(reply.read())
 
 
 def repository_files(name):
