@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from gpunode.clouds import pace
 from gpunode.clouds.errors import BadKey
-from gpunode.node import Json
 from gpunode.plan.firewall import Rule
 from gpunode.plan.rental import Mark, Order, Rental, read_label
 
@@ -135,12 +134,12 @@ class Cloud(abc.ABC):
         """How a new machine falls short of what was offered."""
         return None
 
-    def equip(self, instance: Instance, order: Order, report: Report) -> Json:
-        """Give a running machine what the create call could not. Returns its `device`, if any."""
-        return {}
+    def equip(self, instance: Instance, order: Order, report: Report) -> None:
+        """Give a running machine what a login needs and the create call could not give."""
+        return
 
     def lacks(self, instance: Instance, order: Order) -> list[str]:
-        """What `equip` would have to mend."""
+        """What `equip` or `attach_disk` would have to mend."""
         return []
 
     def tidy(self, rental: Rental, token: str | None) -> None:
@@ -163,6 +162,10 @@ class Cloud(abc.ABC):
 
     def disk_of(self, rental: Rental) -> Disk | None:
         """The one that the rental's volume names. Several are an error."""
+        raise NotImplementedError
+
+    def attach_disk(self, instance_id: str, order: Order, report: Report) -> str:
+        """Makes the order's volume if there is none. Returns its device."""
         raise NotImplementedError
 
     def delete_disk(self, disk_id: str, report: Report) -> None:

@@ -9,7 +9,6 @@ from gpunode.clouds.base import Cloud, Disk, Instance, Offer, Report, State
 from gpunode.clouds.errors import CloudError, Gone, NoKey, NotYet, Unsure
 from gpunode.clouds.hyperstack_api import VMS, Exists, Forbidden, HyperstackApi, Vm, Volume
 from gpunode.clouds.hyperstack_catalog import Catalog
-from gpunode.node import Json
 from gpunode.plan import firewall
 from gpunode.plan.firewall import Rule
 from gpunode.plan.rental import PREFIX, Order, Rental, slug
@@ -146,7 +145,7 @@ class Hyperstack(Cloud):
         image = (instance.details.image or "").lower()
         return next((name for name in _USERS if name in image), _USERS[-1])
 
-    def equip(self, instance: Instance, order: Order, report: Report) -> Json:
+    def equip(self, instance: Instance, order: Order, report: Report) -> None:
         # An adopted VM may have been made for another address of the operator's.
         self.set_rules(instance.id, firewall.ssh_rules(order.allow_from), report)
         if set(instance.details.labels or []) != set(_labels(order)):
@@ -155,7 +154,6 @@ class Hyperstack(Cloud):
                 self._api.call("PUT", f"{VMS}/{instance.id}/label", safe=True, json=body)
             except CloudError as error:
                 report.warn(f"its labels could not be set: {error}")
-        return {"device": self._site.attach(instance.id, order, report)} if order.volume else {}
 
     def lacks(self, instance: Instance, order: Order) -> list[str]:
         is_detached = order.volume and order.volume.name not in _attached(instance.details)
@@ -182,6 +180,9 @@ class Hyperstack(Cloud):
     def disk_of(self, rental: Rental) -> Disk | None:
         volume = self._site.volume_of(rental)
         return self._disk(volume) if volume else None
+
+    def attach_disk(self, instance_id: str, order: Order, report: Report) -> str:
+        return self._site.attach(instance_id, order, report)
 
     def delete_disk(self, disk_id: str, report: Report) -> None:
         self._site.delete_volume(disk_id, report)

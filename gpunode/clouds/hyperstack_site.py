@@ -125,7 +125,6 @@ class Site:
         return found[0] if found else None
 
     def attach(self, vm_id: str, order: Order, report: Report) -> str:
-        """Makes the volume if there is none. Returns its device."""
         assert order.volume
         name = order.volume.name
         body = {

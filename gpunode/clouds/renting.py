@@ -31,6 +31,7 @@ class Renter:
         self._report = report
         self._sold_out: set[str] = set()
         self._bad_hosts: set[str] = set()
+        self._has_adopted = False
 
     def obtain(self) -> Rented:
         """For a node that has no machine in the state. One that turns out a dud holds no data."""
@@ -62,13 +63,13 @@ class Renter:
             self._report.warn(f"the spot machine {instance_id} was taken away ({error})")
             removal.destroy(self._cloud, instance_id, self._report)
             return self.obtain()
-        extras = self._cloud.equip(running, self._order, self._report)
+        self._cloud.equip(running, self._order, self._report)
         was_resumed = instance.state != "running"
         for _ in pace.polls(self._cloud.LISTING_SECONDS):  # its ports may lag behind
             if way.route in (running := self._look(instance_id)).addresses:
                 break
         way = followed(self._cloud, running, self._order, way)
-        return self._finish(instance_id, way, extras.get("device", ""), was_resumed)
+        return self._finish(instance_id, way, was_resumed)
 
     def _ours(self) -> list[Instance]:
         return [i for i in self._cloud.instances() if i.carries(self._order.token)]
@@ -88,6 +89,7 @@ class Renter:
         )
         self._keep_only(best.id if best else None, found)
         if best:
+            self._has_adopted = True
             self._report.note(f"adopting the machine {best.id}")
         return best.id if best else None
 
@@ -134,9 +136,9 @@ class Renter:
                     raise
         raise NoStock(f"{len(refusals)} offers were taken ({refusals[-1]}); try again")
 
-    def _look(self, instance_id: str) -> Instance:
+    def _look(self, instance_id: str, oldest: float = pace.POLL_SECONDS / 2) -> Instance:
         for _ in pace.polls(self._cloud.LISTING_SECONDS):
-            if instance := removal.look_up(self._cloud, instance_id, pace.POLL_SECONDS / 2):
+            if instance := removal.look_up(self._cloud, instance_id, oldest):
                 return instance
         raise Dud("it has vanished")
 
@@ -165,15 +167,24 @@ class Renter:
 
         if flaw := self._cloud.flaw(instance := look(), self._order):
             raise Dud(flaw)
-        extras = self._cloud.equip(instance, self._order, self._report)
+        self._cloud.equip(instance, self._order, self._report)
         way = first_login.find_way(self._cloud, look, self._order, self._report)
-        return self._finish(instance_id, way, extras.get("device", ""), was_resumed=False)
+        return self._finish(instance_id, way, was_resumed=False)
 
-    def _finish(self, instance_id: str, way: Way, device: str, was_resumed: bool) -> Rented:
-        found = self._ours()
-        self._keep_only(instance_id, found)
-        instance = next((i for i in found if i.id == instance_id), None) or self._look(instance_id)
-        return Rented(instance_id, way, round(self._cloud.price(instance), 6), device, was_resumed)
+    def _attach_volume(self, instance_id: str) -> str:
+        # The `up` that made an adopted machine may have asked for the volume just before it died.
+        for _ in pace.polls(self._cloud.LISTING_SECONDS if self._has_adopted else 0):
+            if self._cloud.disk_of(self._order):
+                break
+        return self._cloud.attach_disk(instance_id, self._order, self._report)
+
+    def _finish(self, instance_id: str, way: Way, was_resumed: bool) -> Rented:
+        cloud, order = self._cloud, self._order
+        self._keep_only(instance_id, self._ours())
+        # Last, so that no volume is left billing for a machine that never worked.
+        device = self._attach_volume(instance_id) if order.volume else ""
+        price = cloud.price(self._look(instance_id, oldest=0 if device else pace.POLL_SECONDS))
+        return Rented(instance_id, way, round(price, 6), device, was_resumed)
 
 
 def followed(cloud: Cloud, instance: Instance, order: Order, way: Way) -> Way:

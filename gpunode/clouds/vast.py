@@ -145,12 +145,11 @@ class Vast(Cloud):
             return "it costs more than max_usd_per_hour"
         return vast_offers.shortfall(instance.details, order.machine)
 
-    def equip(self, instance: Instance, order: Order, report: Report) -> Json:
+    def equip(self, instance: Instance, order: Order, report: Report) -> None:
         # Both ways: this one sometimes has no effect, and Vast later drops what onstart added.
         self._api.attach_key(instance.id, keys.public_part(order.private_key))
         if instance.label != _label(order):
             self._api.change(instance.id, label=_label(order))
-        return {}
 
     def lacks(self, instance: Instance, order: Order) -> list[str]:
         return [] if instance.carries(order.token) else ["its label was changed"]

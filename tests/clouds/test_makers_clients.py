@@ -22,7 +22,7 @@ def wait(status):
 
 environment = h.EnvironmentApi(client).create_environment(h.CreateEnvironment(name="e", region="CANADA-1"))
 key = h.KeypairApi(client).import_key_pair(h.ImportKeypairPayload(name="k", environment_name="e", public_key="ssh-ed25519 A"))
-seen["account"] = h.OrganizationApi(client).get_organization().organization.id
+seen["account"] = h.OrganizationApi(client).retrieve_organization_information().organization.id
 seen["flavor"] = h.FlavorApi(client).list_flavors().data[0].flavors[0].name
 image = h.ImageApi(client).list_images().images[0].images[0].name
 seen["price"] = json.loads(h.PricebookApi(client).get_pricebook_without_preload_content().data)[0]["value"]

@@ -203,7 +203,8 @@ class Hyperstack(Simulator):
         """What the image and cloud-init would do."""
         host = self.hosts.start()
         script = [
-            "useradd -m -s /bin/bash -p '*' ubuntu; mkdir /home/ubuntu/.ssh; rm -r /home/admin/.ssh",
+            "useradd -m -s /bin/bash -p '*' ubuntu",
+            "mkdir /home/ubuntu/.ssh; rm -r /home/admin/.ssh",
             "echo 'ubuntu ALL=(ALL) NOPASSWD:ALL' >>/etc/sudoers.d/admin",
             f"echo {shlex.quote(vm['_key'])} >/home/ubuntu/.ssh/authorized_keys",
         ]
@@ -212,7 +213,8 @@ class Hyperstack(Simulator):
             (host.root / "etc/ssh/ssh_host_ed25519_key.pub").write_text(planted["ed25519_public"])
             script.append("systemctl restart ssh")
         if self.strikes("apt_locked"):
-            lock = "import fcntl, time; fcntl.lockf(f := open('/var/lib/dpkg/lock', 'w'), 2); time.sleep(9)"
+            lock = "import fcntl, time; f = open('/var/lib/dpkg/lock', 'w')"
+            lock += "; fcntl.lockf(f, fcntl.LOCK_EX); time.sleep(9)"
             script.append(f"systemd-run python3 -c {shlex.quote(lock)}")
         host.run("\n".join(script))
         vm.update(_host=host, _booting=False)

@@ -60,7 +60,8 @@ class Host:
 
     def block_ssh(self, blocked):
         """From outside, as a cloud's firewall does."""
-        rules = "table inet cloud { chain in { type filter hook input priority 0; tcp dport 22 reject; }; }"
+        chain = "type filter hook input priority 0; tcp dport 22 reject;"
+        rules = f"table inet cloud {{ chain guard {{ {chain} }}; }}"
         script = f"table inet cloud\ndelete table inet cloud\n{rules if blocked else ''}\n"
         assets.run("ip", "netns", "exec", f"sdh{NET}-{self.number}", "nft", "-f", "-", input=script)
 
