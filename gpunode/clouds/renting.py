@@ -31,7 +31,7 @@ class Renter:
         self._report = report
         self._sold_out: set[str] = set()
         self._bad_hosts: set[str] = set()
-        self._has_adopted = False
+        self._started = pace.now()
 
     def obtain(self) -> Rented:
         """For a node that has no machine in the state. One that turns out a dud holds no data."""
@@ -89,7 +89,6 @@ class Renter:
         )
         self._keep_only(best.id if best else None, found)
         if best:
-            self._has_adopted = True
             self._report.note(f"adopting the machine {best.id}")
         return best.id if best else None
 
@@ -169,20 +168,15 @@ class Renter:
             raise Dud(flaw)
         self._cloud.equip(instance, self._order, self._report)
         way = first_login.find_way(self._cloud, look, self._order, self._report)
+        # A killed `up` may have asked for a machine or a volume that only shows by then.
+        pace.sleep(self._started + self._cloud.LISTING_SECONDS - pace.now())
         return self._finish(instance_id, way, was_resumed=False)
-
-    def _attach_volume(self, instance_id: str) -> str:
-        # The `up` that made an adopted machine may have asked for the volume just before it died.
-        for _ in pace.polls(self._cloud.LISTING_SECONDS if self._has_adopted else 0):
-            if self._cloud.disk_of(self._order):
-                break
-        return self._cloud.attach_disk(instance_id, self._order, self._report)
 
     def _finish(self, instance_id: str, way: Way, was_resumed: bool) -> Rented:
         cloud, order = self._cloud, self._order
         self._keep_only(instance_id, self._ours())
         # Last, so that no volume is left billing for a machine that never worked.
-        device = self._attach_volume(instance_id) if order.volume else ""
+        device = cloud.attach_disk(instance_id, order, self._report) if order.volume else ""
         price = cloud.price(self._look(instance_id, oldest=0 if device else pace.POLL_SECONDS))
         return Rented(instance_id, way, round(price, 6), device, was_resumed)
 
