@@ -227,7 +227,7 @@ def test_audit_sees_other_stacks_and_deletes_only_what_is_named(stack, clouds, t
     items = json.loads(audit("--json"))
     assert [item["stack"] for item in items] == [None, None, "test", None]
     assert sum(item["usd_per_hour"] for item in items) == pytest.approx(1.841817, abs=1e-5)
-    assert audit(cwd=tmp_path).count("UNKNOWN ") == 5
+    assert audit(cwd=tmp_path).count("  UNKNOWN\n") == 4
 
     vm, volume, ours, theirs = (item["id"] for item in items)
     assert "belongs to the stack test" in audit("--delete", ours, "--yes", ok=False)
