@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
 from gpunode.clouds import pace
-from gpunode.clouds.errors import BadKey
+from gpunode.clouds.errors import BadKey, CloudError, Unsure
 from gpunode.plan.firewall import Rule
 from gpunode.plan.rental import Mark, Order, Rental, read_label
 
@@ -76,14 +76,21 @@ class Cloud(abc.ABC):
         return [instance for instance in self._instances.get(oldest) if instance.mark]
 
     def account(self) -> str:
-        return self._account.get(float("inf"))
+        """Empty if this key may not ask."""
+        try:
+            return self._account.get(float("inf"))
+        except Unsure:
+            raise
+        except CloudError:
+            self.instances()  # raises if the key is no good at all
+            return ""
 
     def expect_account(self, account: str) -> None:
         """In another account, every machine of ours would seem to be gone."""
         if account and (found := self.account()) not in (account, ""):
             raise BadKey(
                 f"this is {self.TITLE}'s account {found}, and the node is in {account}; "
-                "use that account's key or context"
+                "use that account's key"
             )
 
     @staticmethod
@@ -94,8 +101,7 @@ class Cloud(abc.ABC):
         """The API's address and key. Raises NoKey."""
 
     @abc.abstractmethod
-    def find_account(self) -> str:
-        """Empty if this key may not ask."""
+    def find_account(self) -> str: ...
 
     @abc.abstractmethod
     def list_instances(self) -> list[Instance]: ...

@@ -92,7 +92,7 @@ class Docker(Cloud):
         return environment.get("DOCKER_HOST", ""), ""
 
     def find_account(self) -> str:
-        return _docker("info", "--format", "{{.ID}}").strip()
+        return ""  # a daemon's id changes when it is reset, and a container bills nothing
 
     def list_instances(self) -> list[Instance]:
         ids = _docker("ps", "--all", "--quiet", "--filter", f"label={_LABEL}").split()

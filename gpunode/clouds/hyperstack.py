@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from gpunode.clouds import first_login, hyperstack_rules, hyperstack_site
 from gpunode.clouds.base import Cloud, Disk, Instance, Offer, Report, State
 from gpunode.clouds.errors import CloudError, Gone, NoKey, NotYet, Unsure
-from gpunode.clouds.hyperstack_api import VMS, Exists, Forbidden, HyperstackApi, Vm, Volume
+from gpunode.clouds.hyperstack_api import VMS, Exists, HyperstackApi, Vm, Volume
 from gpunode.clouds.hyperstack_catalog import Catalog
 from gpunode.plan import firewall
 from gpunode.plan.firewall import Rule
@@ -66,10 +66,8 @@ class Hyperstack(Cloud):
         return url, key.strip()
 
     def find_account(self) -> str:
-        with contextlib.suppress(Forbidden):
-            body = self._api.read("/auth/organizations")
-            return str(self._api.parse(int, body, "organization", "id"))
-        return ""
+        body = self._api.read("/auth/organizations")
+        return str(self._api.parse(int, body, "organization", "id"))
 
     def _instance(self, vm: Vm) -> Instance:
         state, status = _STATES.get(vm.status.upper(), "starting"), vm.status

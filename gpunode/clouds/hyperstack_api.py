@@ -113,7 +113,7 @@ class HyperstackApi(Api):
         if status == 401 or reason == "unauthorized":
             return bad_key(self.TITLE, said, "HYPERSTACK_API_KEY", "hyperstack_api_key")
         if status == 403:
-            return Forbidden(f"Hyperstack: {said}; give the key's user that permission")
+            return CloudError(f"Hyperstack: {said}; give the key's user that permission")
         if status == 402 or "insufficient balance" in said.lower():
             return NoMoney(f"Hyperstack: {said}; add credit to the account")
         if "not enough stock" in said.lower():
@@ -154,10 +154,6 @@ class HyperstackApi(Api):
         groups = self.parse(list[Json], body, key)
         rows = [row for group in groups for row in self.parse(list[Json], group, inner)]
         return [self.parse(shape, row) for row in rows]
-
-
-class Forbidden(CloudError):
-    pass
 
 
 class Exists(Unsure):

@@ -4,7 +4,7 @@ import re
 
 from gpunode.clouds import pace
 from gpunode.clouds.base import Offer
-from gpunode.clouds.errors import Unfit
+from gpunode.clouds.errors import CloudError, Unfit
 from gpunode.clouds.hyperstack_api import Flavor, HyperstackApi, Image, Price, Size
 from gpunode.errors import suggestion
 from gpunode.node import Json
@@ -60,7 +60,7 @@ class Catalog:
         for row in self._prices.get(_FOR_EVER):
             if row.name.lower() == name.lower():
                 return row.value
-        raise Unfit(f"Hyperstack lists no price for {name}; choose another flavor")
+        raise CloudError(f"Hyperstack lists no price for {name}; choose another flavor")
 
     def flavor_price(self, size: Size) -> float:
         if size.gpu:

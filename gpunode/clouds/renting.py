@@ -50,7 +50,8 @@ class Renter:
     def revive(self, instance_id: str, way: Way) -> Rented:
         """For a machine that has served. It is given up only if it is a spot machine."""
         self._cloud.expect_account(self._order.account)
-        if not (instance := removal.look_up(self._cloud, instance_id)):
+        instance = removal.look_up(self._cloud, instance_id)
+        if not instance or instance.state == "deleting":
             return self.obtain()
         try:
             running = self._await_running(instance_id, is_new=False)
@@ -117,7 +118,8 @@ class Renter:
                 offer = self._choose()
             except NoStock as error:
                 raise NoStock("; ".join([*refusals[-1:], error.message])) from None
-            self._report.note(f"renting {offer.text} for {dollars(offer.usd_per_hour)} an hour")
+            price = f" for {dollars(offer.usd_per_hour)} an hour" if self._order.bills else ""
+            self._report.note(f"asking for {offer.text}{price}")
             try:
                 return self._cloud.rent(offer, self._order)
             except NoStock as error:

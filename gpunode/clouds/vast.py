@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpunode.clouds import containers, download_size, pace, vast_offers
 from gpunode.clouds.base import Cloud, Instance, Offer, Report, State
-from gpunode.clouds.errors import BadKey, NoKey, NoStock
+from gpunode.clouds.errors import NoKey, NoStock
 from gpunode.clouds.vast_api import InstanceRow, OfferRow, VastApi
 from gpunode.node import Json
 from gpunode.plan.rental import Order, Rental
@@ -85,11 +85,7 @@ class Vast(Cloud):
         return environment.get("VAST_URL") or "https://console.vast.ai", key.strip()
 
     def find_account(self) -> str:
-        try:
-            return str(self._api.account())
-        except BadKey:
-            self.instances()  # if this works, the key only lacks the right to ask
-            return ""
+        return str(self._api.account())
 
     def list_instances(self) -> list[Instance]:
         return [*map(_instance, self._api.instances())]

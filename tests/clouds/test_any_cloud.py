@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dynamic_providers import cloud as provider
+from dynamic_providers import machine
 from gpunode.clouds import pace
 from gpunode.clouds.errors import BadKey, CloudError, Unfit
 from gpunode.clouds.forecast import forecast
-from tests.support.nodes import Node
+from tests.support.nodes import Node, new_process
 
 KEY = {"hyperstack": "HYPERSTACK_API_KEY", "vast": "VAST_API_KEY"}
 
@@ -32,7 +33,7 @@ def test_a_lost_reply_leaves_one_machine_however_late_it_is_listed(cloud, delay)
     cloud.listing_delay = delay
     cloud.switch_on("create_reply_lost", 1)
     node = Node(cloud.name).up()
-    assert [str(machine["id"]) for machine in cloud.machines()] == [node.machine["instance"]]
+    assert [str(found["id"]) for found in cloud.machines()] == [node.machine["instance"]]
 
 
 def test_a_double_that_shows_only_later_is_drift(cloud, clock):
@@ -48,7 +49,7 @@ def test_a_double_that_shows_only_later_is_drift(cloud, clock):
     assert "is its double" in node.machine["condition"]
     kept = node.machine["instance"]
     node.up()
-    assert [str(machine["id"]) for machine in cloud.machines()] == [kept]
+    assert [str(found["id"]) for found in cloud.machines()] == [kept]
 
 
 def test_no_money_is_said_plainly(cloud):
@@ -89,7 +90,7 @@ def test_stacks_of_one_name_do_not_see_each_other(cloud):
     one, other = Node(cloud.name).up(), Node(cloud.name).up()
     assert len(cloud.machines()) == 2
     one.destroy()
-    assert [str(machine["id"]) for machine in cloud.machines()] == [other.machine["instance"]]
+    assert [str(found["id"]) for found in cloud.machines()] == [other.machine["instance"]]
 
 
 def test_a_leftover_of_another_shape_is_not_adopted(cloud):
@@ -123,8 +124,17 @@ def test_labels_change_in_place(cloud):
     node = Node(cloud.name).up()
     node.rental = Node(cloud.name, labels=["team-a"]).rental
     node.up()
-    [machine] = cloud.machines()
-    assert "team-a" in machine.get("labels", machine.get("label")) and cloud.created == 1
+    [found] = cloud.machines()
+    assert "team-a" in found.get("labels", found.get("label")) and cloud.created == 1
+
+
+def test_a_refresh_of_many_nodes_is_one_list(cloud):
+    nodes = [Node(cloud.name).up() for _ in range(5)]
+    new_process()
+    cloud.calls.clear()
+    for node in nodes:
+        assert machine.LIFECYCLE.read(node.machine)["condition"] == "running"
+    assert len({call.path for call in cloud.calls}) == 1 and len(cloud.calls) <= 2
 
 
 def test_threads_that_wait_share_one_fetch():

@@ -34,6 +34,7 @@ def test_the_create_call_has_the_rules_the_label_and_the_newest_driver(hyperstac
     [
         ("late_address", 1, 1),
         ("labels_missing", 100, 1),
+        ("organization_hidden", 100, 1),
         ("read_times_out", 2, 1),
         ("throttled_for_a_minute", 1, 1),
         ("attach_refused", 3, 1),

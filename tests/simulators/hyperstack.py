@@ -65,6 +65,8 @@ class Hyperstack(Simulator):
         "key_refused",
         "host_key_not_planted",
         "apt_locked",
+        "image_pull_ends_early",
+        "organization_hidden",
         "stock_shown_but_refused",
         "restore_without_stock",
         "no_money",
@@ -216,7 +218,12 @@ class Hyperstack(Simulator):
             lock = "import fcntl, time; f = open('/var/lib/dpkg/lock', 'w')"
             lock += "; fcntl.lockf(f, fcntl.LOCK_EX); time.sleep(9)"
             script.append(f"systemd-run python3 -c {shlex.quote(lock)}")
-        host.run("\n".join(script))
+        if self.strikes("image_pull_ends_early"):
+            (host.root / "usr/bin/docker").write_text(
+                "#!/bin/sh\necho unexpected EOF >&2; exit 1\n"
+            )
+            script.append("chmod +x /usr/bin/docker")
+        host.run("\n".join([*script, "mkdir /ephemeral"]))
         vm.update(_host=host, _booting=False)
 
     def log_in(self, address, order):
@@ -266,6 +273,8 @@ class Hyperstack(Simulator):
 
     @route("GET", "/v1/auth/organizations")
     def organization(self, request):
+        if self.strikes("organization_hidden"):
+            raise refusal(401, "unauthorized", "This needs a login.")
         return ok(organization={"id": request.account, "name": "lab"})
 
     def _listed(self, request, key, things, show=_public):
@@ -462,6 +471,8 @@ class Hyperstack(Simulator):
             raise bad(f"Not Enough Stock of {vm['flavor']['gpu']}.")
         if action == "hibernate" and request.query.get("retain_ip") != "true":
             vm.update(floating_ip=None, floating_ip_status="NO FLOATING IP")
+        if action == "hibernate" and vm["_host"]:
+            vm["_host"].run("find /ephemeral -mindepth 1 -delete")
         self._pass(vm, meanwhile, after)
         return ok()
 

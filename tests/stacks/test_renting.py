@@ -1,10 +1,16 @@
 """Rented machines through the real engine. The clouds are simulators, and their machines hosts."""
 
 import json
+import shlex
 import threading
 
 import pytest
 
+from gpunode.clouds import containers
+from gpunode.clouds.docker import _ENTRY_POINT
+from gpunode.plan.login import Login
+from gpunode.remote import pool
+from gpunode.remote.keys import generate
 from tests.simulators.hyperstack import Hyperstack
 from tests.simulators.server import TIME_SCALE
 from tests.simulators.vast import Vast
@@ -118,7 +124,8 @@ def test_a_new_address_a_blocked_port_and_a_rotated_key(stack, clouds):
     cloud.accounts = {"the-first-key": 1}
     stack.set_secret("hyperstack_api_key", "the-first-key")
     stack.configure({"chat": group("hyperstack")}).up()
-    assert "the-first-key" not in stack.pulumi("stack", "export") + stack.printed
+    exported = stack.pulumi("stack", "export") + stack.printed
+    assert "the-first-key" not in exported and "PRIVATE KEY" not in exported
 
     cloud.move_operator("198.51.100.1")
     cloud.calls.clear()
@@ -210,8 +217,13 @@ def test_prices_caps_and_offers(stack, clouds):
         assert line in text
     assert "the stack: $2.4259 an hour (up $2.0134)" in text
     stack.configure(max_usd_per_hour=2)
-    for refused in (stack.preview, stack.up):
-        assert "the stack would cost $2.4259 an hour" in refused(ok=False).text
+    for refused in (stack.preview(ok=False), stack.up("--continue-on-error", ok=False)):
+        assert "the stack would cost $2.4259 an hour" in refused.text
+    assert "1x RTX 4090 in Texas, US  $0.4225" in stack.gpunode("offers", "chat")
+
+    known = stack.resources()
+    stack.configure({"chat": group("vast", cuont=1)}).up("--continue-on-error", ok=False)
+    assert stack.resources() == known and len(clouds["vast"].machines()) == 1
     assert clouds["hyperstack"].changes() == []
 
 
@@ -259,3 +271,16 @@ def test_a_container_is_on_loopback_gets_its_gpus_and_is_started_again(stack, ri
         assert "Its work stays on the machine" in removed.text
         stack.destroy()
         assert daemon.machines() == []
+
+
+def test_a_containers_entry_point_installs_sshd(hosts):
+    """On a host, since the tests' containers reach no package mirror."""
+    host, pair = hosts.start(), generate()
+    host.run("apt-get -qq purge openssh-server")
+    command = shlex.join(["systemd-run", "sh", "/entry", containers.onstart(pair.public)])
+    (host.root / "entry").write_text(_ENTRY_POINT)
+    # Unlike an image, a host would start the service and take the port.
+    host.run(f"systemctl mask ssh ssh.socket; {command}")
+    login = Login(address=f"root@{host.ip}", private_key=pair.private, is_rented=True, is_new=True)
+    link = pool.patiently(lambda: pool.link(login), login, 120, print)
+    assert link.run("id -un", "").lines == ["root"]
