@@ -42,7 +42,11 @@ class Fleet(pulumi.ComponentResource):
         }
         self._pricing = Pricing(plan, identity.token, self)
         commons = Commons(
-            identity.token, identity.private_key, allow_from, self._pricing.cleared_token
+            identity.token,
+            identity.private_key,
+            allow_from,
+            self._pricing.cleared_token,
+            self._pricing.obstacle,
         )
         self.nodes = {node.name: GpuNode(node, commons, api_keys, inside) for node in plan.nodes}
         self._pricing.announce(f"{name}/price", self.nodes)

@@ -17,14 +17,14 @@ class Pricing:
         self._rentals = [node.rental for node in plan.nodes if node.rental and node.rental.bills]
         self._keys = plan.cloud_keys
         self._fleet = fleet
+        self._obstacles: dict[str, str] = {}
         self._estimates = asyncio.ensure_future(self._estimate(token))
         self.cleared_token = pulumi.Output.all(token, self._estimates).apply(
             lambda both: str(both[0])
         )
 
     async def _estimate(self, token: pulumi.Output[str]) -> dict[str, float]:
-        # An `up` without a stack cap needs none: each machine checks its own.
-        if not self._rentals or not (pulumi.runtime.is_dry_run() or self._rentals[0].stack_cap):
+        if not self._rentals:
             return {}
         from gpunode import clouds
         from gpunode.clouds.forecast import forecast
@@ -40,7 +40,14 @@ class Pricing:
             raise pulumi.RunError(str(error)) from None
         for warning in result.warnings:
             pulumi.warn(warning, self._fleet)
+        self._obstacles = result.obstacles
         return result.prices
+
+    def obstacle(self, group: str) -> pulumi.Output[str]:
+        """A preview has none, since it must also work without the clouds' keys."""
+        return pulumi.Output.from_input(self._estimates).apply(
+            lambda _: "" if pulumi.runtime.is_dry_run() else self._obstacles.get(group, "")
+        )
 
     async def of(self, node: GpuNode) -> float | None:
         known: float | None = await settled(node.machine.usd_per_hour)

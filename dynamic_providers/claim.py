@@ -3,7 +3,6 @@
 import pulumi
 
 from dynamic_providers import cloud
-from dynamic_providers.lifecycle import Lifecycle
 from dynamic_providers.resource import StoredResource
 from gpunode.clouds import removal
 from gpunode.clouds.errors import CloudError
@@ -11,7 +10,7 @@ from gpunode.node import Json
 from gpunode.plan.rental import Rental
 
 
-class ClaimLifecycle(Lifecycle):
+class ClaimLifecycle(cloud.RentingLifecycle):
     OUTPUTS = ("account",)
     COMPARED = REPLACED_BY = ("provider", "place", "token")
 
@@ -36,12 +35,16 @@ class Claim(StoredResource, module="gpunode", name="Claim"):
     account: pulumi.Output[str]
 
     def __init__(
-        self, rental: Rental, token: pulumi.Input[str], opts: pulumi.ResourceOptions | None = None
+        self,
+        rental: Rental,
+        token: pulumi.Input[str],
+        obstacle: pulumi.Input[str],
+        opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         inputs = {
             "provider": rental.provider,
             "place": rental.place,
             "token": token,
-            "context": {"rental": rental.model_dump(exclude={"models"})},
+            "context": {"rental": rental.model_dump(exclude={"models"}), "obstacle": obstacle},
         }
         super().__init__(LIFECYCLE, f"{rental.node}/claim", f"{rental.node}: claim", inputs, opts)

@@ -3,8 +3,10 @@
 import re
 
 from dynamic_providers import runtime
+from dynamic_providers.lifecycle import Lifecycle
 from gpunode import clouds
 from gpunode.clouds.base import Cloud
+from gpunode.clouds.errors import CloudError
 from gpunode.node import Json
 from gpunode.plan.rental import Rental
 
@@ -21,6 +23,15 @@ def connect(provider: str) -> Cloud:
 
 def rental_of(props: Json) -> Rental:
     return Rental(**props["context"]["rental"])
+
+
+class RentingLifecycle(Lifecycle):
+    def check(self, olds: Json, news: Json) -> None:
+        """A replacement deletes first, so it must not begin if its second half cannot work."""
+        is_replaced = olds and any(olds.get(key) != news.get(key) for key in self.REPLACED_BY)
+        obstacle = news["context"]["obstacle"]
+        if is_replaced and obstacle and isinstance(obstacle, str):
+            raise CloudError(f"the old machine is kept, since no new one can be had: {obstacle}")
 
 
 class Report(runtime.Row):

@@ -28,7 +28,7 @@ class Lifecycle(abc.ABC):
     def create(self, news: Json) -> Json:
         """Must be safe to repeat: a killed `up` runs it again."""
 
-    def announce(self, olds: Json, news: Json) -> None:
+    def check(self, olds: Json, news: Json) -> None:
         """Called in every preview and `up`, with the old inputs. It must not use the network."""
         return
 

@@ -7,7 +7,6 @@ import pulumi
 
 from dynamic_providers import cloud
 from dynamic_providers.claim import Claim
-from dynamic_providers.lifecycle import Lifecycle
 from dynamic_providers.resource import StoredResource, secret
 from gpunode.clouds import pace, removal, renting
 from gpunode.clouds.errors import BadKey, CloudError
@@ -50,7 +49,7 @@ def _naming_what_bills(props: Json) -> Iterator[None]:
         raise CloudError(f"{error.message}. {left}", error.log) from None
 
 
-class MachineLifecycle(Lifecycle):
+class MachineLifecycle(cloud.RentingLifecycle):
     OUTPUTS = (*Way._fields, "instance", "machine_id", "generation", "usd_per_hour", "device")
     REPLACED_BY = ("provider", "place", "shape", "volume", "token")
     COMPARED = (*REPLACED_BY, "labels", "condition")
@@ -108,6 +107,7 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
         claim: Claim,
         private_key: pulumi.Input[str],
         allow_from: list[str],
+        obstacle: pulumi.Input[str],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         inputs = {
@@ -120,7 +120,11 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
             "account": claim.account,
             "private_key": secret(private_key),
             "condition": RUNNING,
-            "context": {"rental": rental.model_dump(), "allow_from": allow_from},
+            "context": {
+                "rental": rental.model_dump(),
+                "allow_from": allow_from,
+                "obstacle": obstacle,
+            },
         }
         super().__init__(
             LIFECYCLE, f"{rental.node}/machine", f"{rental.node}: machine", inputs, opts

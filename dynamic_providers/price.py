@@ -20,7 +20,7 @@ def _line(name: str, before: float, after: float) -> str:
 class PriceLifecycle(Lifecycle):
     COMPARED = ("usd_per_hour",)
 
-    def announce(self, olds: Json, news: Json) -> None:
+    def check(self, olds: Json, news: Json) -> None:
         before, after = olds.get("usd_per_hour", {}), news["usd_per_hour"]
         groups = sorted({*before, *after})
         lines = [_line(name, before.get(name, 0), after.get(name, 0)) for name in groups]

@@ -24,7 +24,7 @@ class Provider(dynamic.ResourceProvider):
 
     def check(self, _olds: dict[str, Any], news: dict[str, Any]) -> dynamic.CheckResult:
         with runtime.plain_errors(news):
-            _lifecycle(news).announce(properties.unpack(_olds), properties.unpack(news))
+            _lifecycle(news).check(properties.unpack(_olds), properties.unpack(news))
         return dynamic.CheckResult(news, [])
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:

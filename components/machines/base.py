@@ -1,6 +1,6 @@
 """What Provisioning needs to know of a machine, and what a machine needs to know of its stack."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,3 +25,4 @@ class Commons:
     allow_from: list[str] = field(default_factory=list)
     # The same token, once the price caps have been checked.
     cleared_token: pulumi.Output[str] | None = None
+    obstacle: Callable[[str], pulumi.Input[str]] = lambda group: ""  # why it could not rent now

@@ -17,8 +17,13 @@ def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
     token = (commons.cleared_token or commons.token).apply(lambda t: node_token(t, plan.name))
     # The Claim depends on what the machine attaches, so that it sweeps before that goes.
     attached = [Volume(rental, inside)] if rental.volume else []
-    claim = Claim(rental, token, pulumi.ResourceOptions(parent=parent, depends_on=attached))
-    rented = machine.Machine(rental, claim, commons.private_key, commons.allow_from, inside)
+    obstacle = commons.obstacle(plan.group)
+    claim = Claim(
+        rental, token, obstacle, pulumi.ResourceOptions(parent=parent, depends_on=attached)
+    )
+    rented = machine.Machine(
+        rental, claim, commons.private_key, commons.allow_from, obstacle, inside
+    )
     opened: pulumi.Input[int] = 0
     if rental.has_firewall:
         firewall = Firewall(plan.name, rental.provider, rented.instance, commons.allow_from, inside)

@@ -11,7 +11,8 @@ from gpunode.plan.rental import Rental, node_token
 @dataclass
 class Forecast:
     prices: dict[str, float] = field(default_factory=dict)  # of the nodes whose price is known
-    warnings: dict[str, None] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)  # why a group could not rent now
+    warnings: list[str] = field(default_factory=list)
 
 
 def _current_price(cloud: Cloud, rental: Rental, stack_token: str | None) -> float | None:
@@ -24,8 +25,7 @@ def _current_price(cloud: Cloud, rental: Rental, stack_token: str | None) -> flo
 def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -> Forecast:
     """Raises Unfit. A cloud that cannot say is only a warning: renting checks the caps again."""
     result, taken, rents = Forecast(), set[tuple[str, str]](), False
-    failed: set[str] = set()
-    for rental in (rental for rental in rentals if rental.group not in failed):
+    for rental in (rental for rental in rentals if rental.group not in result.obstacles):
         try:
             cloud = connect(rental.provider)
             if (price := _current_price(cloud, rental, stack_token)) is None:
@@ -37,12 +37,12 @@ def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -
         except Unfit as error:
             raise Unfit(f"gpunode:groups.{rental.group}.machine: {error}") from None
         except CloudError as error:
-            failed.add(rental.group)
-            result.warnings[f"{rental.group}: no price is known: {error}"] = None
+            result.obstacles[rental.group] = error.message
+            result.warnings.append(f"{rental.group}: no price is known: {error}")
     try:
         budget.expect_within_stack_cap(sum(result.prices.values()), rentals[0].stack_cap)
     except Unfit as error:
         if rents:
             raise
-        result.warnings[str(error)] = None
+        result.warnings.append(str(error))
     return result

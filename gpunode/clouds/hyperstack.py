@@ -98,7 +98,9 @@ class Hyperstack(Cloud):
         return {name: address for name, address in instance.addresses.items() if name == route}
 
     def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
-        return self._catalog.offers(rental, oldest)
+        offers = self._catalog.offers(rental, oldest)
+        self._site.expect_written_environment(rental)
+        return offers
 
     def rent(self, offer: Offer, order: Order) -> str:
         try:

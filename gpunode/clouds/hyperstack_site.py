@@ -67,19 +67,22 @@ class Site:
         found = self._api.listed(Keypair, "/core/keypairs", "keypairs", name)
         return next((pair for pair in found if pair.name == name), None)
 
+    def expect_written_environment(self, rental: Rental) -> None:
+        if name := rental.place.get("environment"):
+            region = rental.place["region"]
+            there = [e.name for e in self._environments().values() if e.region.upper() == region]
+            if name not in there:
+                raise Unfit(f"{region} has no environment {name}; {suggestion(name, there)}")
+
     def _ensure_environment(self, rental: Rental) -> str:
-        name, region = environment_name(rental), rental.place["region"]
+        name = environment_name(rental)
         if "environment" not in rental.place:
-            body = {"name": name, "region": region}
+            body = {"name": name, "region": rental.place["region"]}
             made_once(
                 lambda: self._environments().get(name),
                 lambda: self._api.post("/core/environments", body),
                 f"the environment {name}",
             )
-            return name
-        there = [e.name for e in self._environments().values() if e.region.upper() == region]
-        if name not in there:
-            raise Unfit(f"{region} has no environment {name}; {suggestion(name, there)}")
         return name
 
     def prepare(self, order: Order) -> tuple[str, str]:

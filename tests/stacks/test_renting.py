@@ -204,6 +204,20 @@ def test_a_change_of_provider_or_flavor_never_bills_twice(stack, clouds):
     assert sum(cloud.created for cloud in clouds.values()) == 4
 
 
+def test_a_machine_is_kept_when_its_successor_cannot_be_had(stack, clouds):
+    stack.configure({"chat": group("vast")}).up()
+    clouds["hyperstack"].sold_out.add("n3-L40x1")
+    cases = {
+        "did you mean n3-L40x1": group("hyperstack", {"flavor": "n3-L4"}),
+        "the old machine is kept, since no new one can be had": group("hyperstack"),
+        "nothing that fits is in stock": group("vast", {"gpu": "H200"}),
+    }
+    for said, written in cases.items():
+        assert said in stack.configure({"chat": written}).up(ok=False).text
+    assert stack.configure({"chat": group("vast")}).up().changes == {}
+    assert (len(clouds["vast"].machines()), clouds["vast"].created) == (1, 1)
+
+
 def test_prices_caps_and_offers(stack, clouds):
     groups = {"chat": group("vast"), "big": group("hyperstack", count=0)}
     assert "chat: $0.4125 an hour (up $0.4125)" in stack.configure(groups).preview().text
