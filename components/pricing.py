@@ -45,7 +45,7 @@ class Pricing:
 
     def obstacle(self, group: str) -> pulumi.Output[str]:
         """A preview has none, since it must also work without the clouds' keys."""
-        return pulumi.Output.from_input(self._estimates).apply(
+        return pulumi.Output.all(self._estimates).apply(
             lambda _: "" if pulumi.runtime.is_dry_run() else self._obstacles.get(group, "")
         )
 
