@@ -13,7 +13,7 @@ from tests.support.stacks import NOWHERE, REPOSITORY
 def test_the_demo_prints_a_real_answer(hosts, downloads, user, option):
     host = hosts.start("user")
     host.install("git", "python3-venv")
-    host.run("rm /usr/sbin/sshd")
+    host.run("apt-get -qq purge openssh-server; ! id sshd || userdel sshd")
     downloads.add_micromamba()
     downloads.add_pulumi()
     listed = assets.run("git", "ls-files", "-zco", "--exclude-standard", cwd=REPOSITORY)

@@ -45,7 +45,8 @@ class Sshd:
         self._process = subprocess.Popen(
             [program, "-D", "-f", self.folder / "config", "-E", self.log]
         )
-        eventually(self._listens)
+        eventually(lambda: self._process.poll() is not None or self._listens())
+        assert self._process.poll() is None, self.log.read_text()
         return self
 
     def __exit__(self, *exception):
