@@ -2,7 +2,7 @@
 
 import pulumi
 
-from dynamic_providers import cloud
+from dynamic_providers import cloud, runtime
 from dynamic_providers.resource import StoredResource
 from gpunode.clouds import removal
 from gpunode.clouds.errors import CloudError
@@ -21,7 +21,7 @@ class ClaimLifecycle(cloud.RentingLifecycle):
         found = cloud.connect(olds["provider"])
         found.expect_account(olds["account"])
         try:
-            removal.sweep(found, olds["token"], cloud.Report(olds))
+            removal.sweep(found, olds["token"], runtime.Row(olds))
         except CloudError as error:
             raise CloudError(f"{error}. {removal.still_billing(found, olds['token'])}") from None
         found.tidy(cloud.rental_of(olds), olds["token"])

@@ -32,14 +32,3 @@ class RentingLifecycle(Lifecycle):
         obstacle = news["context"]["obstacle"]
         if is_replaced and obstacle and isinstance(obstacle, str):
             raise CloudError(f"the old machine is kept, since no new one can be had: {obstacle}")
-
-
-class Report(runtime.Row):
-    """A row whose warnings name their resource."""
-
-    def __init__(self, props: Json) -> None:
-        super().__init__(props)
-        self._title = props["title"]
-
-    def warn(self, text: str) -> None:
-        super().warn(f"{self._title}: {text}")

@@ -2,7 +2,7 @@
 
 import pulumi
 
-from dynamic_providers import cloud
+from dynamic_providers import cloud, runtime
 from dynamic_providers.lifecycle import IN_PLACE, Lifecycle
 from dynamic_providers.resource import StoredResource
 from gpunode.clouds import pace, removal
@@ -16,19 +16,18 @@ class FirewallLifecycle(Lifecycle):
 
     def create(self, news: Json) -> Json:
         rules = ssh_rules(news["allow_from"])
-        cloud.connect(news["provider"]).set_rules(news["instance"], rules, cloud.Report(news))
+        cloud.connect(news["provider"]).set_rules(news["instance"], rules, runtime.Row(news))
         return {"revision": 0}
 
     def update(self, olds: Json, news: Json) -> Json:
         return self.create(news) | {"revision": olds["revision"] + 1}
 
     def read(self, olds: Json) -> Json:
-        found, report = cloud.connect(olds["provider"]), cloud.Report(olds)
+        found, report = cloud.connect(olds["provider"]), runtime.Row(olds)
         if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
             return {}
-        if drift := found.rule_drift(instance, ssh_rules(olds["allow_from"]), report):
-            report.warn(f"drift: {'; '.join(drift)}")
-        return {"condition": "; ".join(drift) or IN_PLACE}
+        drift = found.rule_drift(instance, ssh_rules(olds["allow_from"]), report)
+        return {"condition": report.drift(drift) or IN_PLACE}
 
 
 LIFECYCLE = FirewallLifecycle()

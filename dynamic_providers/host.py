@@ -73,7 +73,7 @@ class HostLifecycle(Lifecycle):
         )
         for finding in report.findings:
             if finding.level == "warn":
-                row.warn(f"{news['title']}: {finding}")
+                row.warn(str(finding))
         if failures := [str(finding) for finding in report.findings if finding.level == "fail"]:
             raise GpunodeError("the preflight fails: " + "\n  and ".join(failures))
         connection = report.connection.model_copy(update={"is_new": False})
@@ -86,7 +86,7 @@ class HostLifecycle(Lifecycle):
             try:
                 _release(before, row, patience=0)
             except GpunodeError as error:
-                row.warn(f"{news['title']}: its former host may still run our services: {error}")
+                row.warn(f"its former host may still run our services: {error}")
         pool.session(connection).call("claim", layout=connection.layout, owner=connection.owner)
         return {"connection": connection.to_json(), "facts": report.summary, "problem": ""}
 
@@ -96,7 +96,7 @@ class HostLifecycle(Lifecycle):
         try:
             pool.session(Connection(**olds["connection"]), retry=False).call("ping")
         except GpunodeError as error:
-            runtime.Row(olds).warn(f"{olds['title']}: {error}. It stays in the state as it was.")
+            runtime.Row(olds).warn(f"{error}. It stays in the state as it was.")
             return {"problem": error.message}
         return {"problem": ""}
 
@@ -119,7 +119,7 @@ def _release(connection: Connection, row: runtime.Row, patience: float) -> None:
         return session.call("release", layout=connection.layout, node=node, token=token)
 
     for warning in pool.patiently(release, connection, patience, row.progress):
-        row.warn(f"{connection.owner['node']}: {warning}")
+        row.warn_untitled(f"{connection.owner['node']}: {warning}")
 
 
 LIFECYCLE = HostLifecycle()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pulumi
 
-from dynamic_providers import cloud
+from dynamic_providers import cloud, runtime
 from dynamic_providers.claim import Claim
 from dynamic_providers.resource import StoredResource, secret
 from gpunode.clouds import pace, removal, renting
@@ -56,37 +56,35 @@ class MachineLifecycle(cloud.RentingLifecycle):
 
     def create(self, news: Json) -> Json:
         with _naming_what_bills(news):
-            rented = renting.Renter(_order(news), cloud.connect, cloud.Report(news)).obtain()
+            rented = renting.Renter(_order(news), cloud.connect, runtime.Row(news)).obtain()
         return _outputs(news["provider"], rented, 0)
 
     def update(self, olds: Json, news: Json) -> Json:
         with _naming_what_bills(news):
-            renter = renting.Renter(_order(news), cloud.connect, cloud.Report(news))
+            renter = renting.Renter(_order(news), cloud.connect, runtime.Row(news))
             rented = renter.revive(olds["instance"], _way(olds))
         return _outputs(news["provider"], rented, olds["generation"] + rented.was_resumed)
 
     def read(self, olds: Json) -> Json | None:
-        order, found, report = _order(olds), cloud.connect(olds["provider"]), cloud.Report(olds)
+        order, found, report = _order(olds), cloud.connect(olds["provider"]), runtime.Row(olds)
         if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
             found.expect_account(order.account)
             report.warn(f"{olds['machine_id']} is gone; pulumi up makes another")
             return None
-        others = [i for i in found.instances(pace.POLL_SECONDS) if i.id != instance.id]
+        others = [i for i in found.carrying(order.token, pace.POLL_SECONDS) if i.id != instance.id]
         drift = [
             *([] if instance.state == "running" else [f"it is {instance.status}"]),
             *found.lacks(instance, order),
-            *(f"the machine {i.id} is its double" for i in others if i.carries(order.token)),
+            *(f"the machine {i.id} is its double" for i in others),
         ]
-        if drift:
-            report.warn(f"drift: {'; '.join(drift)}")
         way = renting.followed(found, instance, order, _way(olds))
-        return {**way._asdict(), "condition": "; ".join(drift) or RUNNING}
+        return {**way._asdict(), "condition": report.drift(drift) or RUNNING}
 
     def delete(self, olds: Json) -> None:
         found = cloud.connect(olds["provider"])
         with _naming_what_bills(olds):
             found.expect_account(olds["account"])
-            removal.destroy(found, olds["instance"], cloud.Report(olds))
+            removal.destroy(found, olds["instance"], runtime.Row(olds))
 
 
 LIFECYCLE = MachineLifecycle()

@@ -40,7 +40,9 @@ def start(config: dynamic.Config) -> None:
         sys.tracebacklimit = 0
     threading.Thread(target=_end_with_the_engine, daemon=True).start()
     if not _widen_thread_pool():
-        Row({}).warn("with this Python or Pulumi only 4 steps run at a time; report it to gpunode")
+        Row({}).warn_untitled(
+            "with this Python or Pulumi only 4 steps run at a time; report it to gpunode"
+        )
 
 
 def configured(key: str) -> Any:
@@ -89,6 +91,7 @@ class Row:
 
     def __init__(self, props: Json) -> None:
         self._urn = props.get("context", {}).get("urn", "")
+        self._title = props.get("title")
         self._last_shown = float("-inf")
 
     def _log(self, severity: engine_pb2.LogSeverity.ValueType, text: str, ephemeral: bool) -> None:
@@ -112,7 +115,16 @@ class Row:
         self._log(engine_pb2.INFO, text, ephemeral=False)
 
     def warn(self, text: str) -> None:
+        self.warn_untitled(f"{self._title}: {text}")
+
+    def warn_untitled(self, text: str) -> None:
         self._log(engine_pb2.WARNING, text, ephemeral=False)
+
+    def drift(self, findings: list[str]) -> str:
+        """Warns of any, and returns them as a `condition`."""
+        if condition := "; ".join(findings):
+            self.warn(f"drift: {condition}")
+        return condition
 
 
 @contextlib.contextmanager

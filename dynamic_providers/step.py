@@ -57,7 +57,7 @@ def _run(props: Json, action: str) -> Json:
     shown: dict[str, Callable[[str], None]] = {
         "note": row.note,
         "result": lambda text: row.tell(f"{props['node']}: {text}"),
-        "warning": lambda text: row.warn(f"{props['title']}: {text}"),
+        "warning": row.warn,
     }
 
     def report(stream: str, text: str) -> None:
@@ -104,9 +104,7 @@ class StepLifecycle(Lifecycle):
             drift = steps.check(Connection(**olds["connection"]), _request(olds))
         except NoLogin:
             return {}  # the node's Host says so, once
-        if drift:
-            runtime.Row(olds).warn(f"{olds['title']}: drift: {'; '.join(drift)}")
-        return {"condition": "; ".join(drift) or IN_PLACE}
+        return {"condition": runtime.Row(olds).drift(drift) or IN_PLACE}
 
     def delete(self, olds: Json) -> None:
         if not Connection(**olds["connection"]).is_rented:
@@ -115,7 +113,7 @@ class StepLifecycle(Lifecycle):
         try:
             _run(olds | {"context": olds["context"] | {"ssh": _RENTED_PATIENCE}}, "remove")
         except NoLogin as error:
-            runtime.Row(olds).warn(f"{olds['title']}: {error}. Its work stays on the machine.")
+            runtime.Row(olds).warn(f"{error}. Its work stays on the machine.")
 
 
 LIFECYCLE = StepLifecycle()

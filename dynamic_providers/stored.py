@@ -51,7 +51,7 @@ class Provider(dynamic.ResourceProvider):
                 changes = lifecycle.read(olds)
         except runtime.Error as error:
             # A read that fails would block `up` and `destroy` for the whole stack.
-            runtime.Row(olds).warn(str(error))
+            runtime.Row(olds).warn_untitled(str(error))
             return dynamic.ReadResult(id_, props)
         if changes is None:
             return dynamic.ReadResult("", {})

@@ -2,7 +2,7 @@
 
 import pulumi
 
-from dynamic_providers import cloud
+from dynamic_providers import cloud, runtime
 from dynamic_providers.lifecycle import Lifecycle
 from dynamic_providers.resource import StoredResource
 from gpunode.clouds.errors import Unfit
@@ -19,7 +19,7 @@ class VolumeLifecycle(Lifecycle):
     DELETE_FIRST = False  # the old one is attached until its machine has been replaced
 
     def _look(self, news: Json, may_be_attached: bool) -> Json:
-        found, report = cloud.connect(news["provider"]), cloud.Report(news)
+        found, report = cloud.connect(news["provider"]), runtime.Row(news)
         disk = found.disk_of(cloud.rental_of(news))
         if disk and disk.attached_to and not may_be_attached:
             raise Unfit(
@@ -43,7 +43,7 @@ class VolumeLifecycle(Lifecycle):
         found, rental, report = (
             cloud.connect(olds["provider"]),
             cloud.rental_of(olds),
-            cloud.Report(olds),
+            runtime.Row(olds),
         )
         found.expect_account(olds["account"])
         disk = found.disk_of(rental)

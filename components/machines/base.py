@@ -22,7 +22,7 @@ class Machine:
 class Commons:
     token: pulumi.Output[str]  # a host or a machine that carries another is not this stack's
     private_key: pulumi.Output[str] = field(repr=False)
-    allow_from: list[str] = field(default_factory=list)
+    allow_from: list[str]
     # The same token, once the price caps have been checked.
-    cleared_token: pulumi.Output[str] | None = None
-    obstacle: Callable[[str], pulumi.Input[str]] = lambda group: ""  # why it could not rent now
+    cleared_token: pulumi.Output[str]
+    obstacle: Callable[[str], pulumi.Input[str]]  # why a group could not rent now

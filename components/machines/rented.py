@@ -14,7 +14,7 @@ from gpunode.plan.rental import node_token
 def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
     assert plan.rental
     rental, inside = plan.rental, pulumi.ResourceOptions(parent=parent)
-    token = (commons.cleared_token or commons.token).apply(lambda t: node_token(t, plan.name))
+    token = commons.cleared_token.apply(lambda t: node_token(t, plan.name))
     # The Claim depends on what the machine attaches, so that it sweeps before that goes.
     attached = [Volume(rental, inside)] if rental.volume else []
     obstacle = commons.obstacle(plan.group)

@@ -31,7 +31,6 @@ class Node:
     name: str
     urn: str
     group: str = ""
-    provider: str = ""
     planned: list[str] = field(default_factory=list)  # its steps, as of the last `up`
     local_ports: dict[str, int] = field(default_factory=dict)
     claim: Json = field(default_factory=dict)  # of a rented one
@@ -84,7 +83,6 @@ class State:
                 name,
                 resource["urn"],
                 values.get("group", ""),
-                values.get("provider", ""),
                 values.get("steps", []),
                 values.get("local_ports", {}),
             )

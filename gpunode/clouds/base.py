@@ -75,6 +75,9 @@ class Cloud(abc.ABC):
         """All that carry a label of ours. Being absent here does not prove a machine gone."""
         return [instance for instance in self._instances.get(oldest) if instance.mark]
 
+    def carrying(self, token: str, oldest: float = 0) -> list[Instance]:
+        return [instance for instance in self.instances(oldest) if instance.carries(token)]
+
     def account(self) -> str:
         """Empty if this key may not ask."""
         try:

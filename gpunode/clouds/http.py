@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import functools
 import threading
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Hashable
+from typing import Any, ClassVar, TypeVar, cast
 
 import httpx
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
@@ -17,6 +19,11 @@ _THROTTLED_SECONDS = 150  # Hyperstack refuses for the rest of a minute
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 T = TypeVar("T")
+
+
+@functools.cache
+def _adapter(shape: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
 
 
 class Reply(BaseModel):
@@ -68,7 +75,7 @@ class Api(abc.ABC):
         try:
             for key in keys:
                 body = body[key]
-            return TypeAdapter(shape).validate_python(body)
+            return cast(T, _adapter(cast(Hashable, shape)).validate_python(body))
         except (LookupError, TypeError, ValidationError) as error:
             text = " ".join(str(error).split())[:300]
             raise Unsure(f"{self.TITLE}'s reply cannot be read ({text}); try again") from None
@@ -93,9 +100,10 @@ class Api(abc.ABC):
         except httpx.HTTPError as error:
             reason = str(error) or type(error).__name__
             raise Unsure(f"{self.TITLE} does not answer ({reason}); try again") from error
-        body: Any = {"message": " ".join(response.text.split())[:200]}
-        with contextlib.suppress(ValueError):
+        try:
             body = response.json()
+        except ValueError:
+            body = {"message": " ".join(response.text.split())[:200]}
         status = response.status_code
         if status >= 500:
             raise Unsure(f"{self.TITLE} answers HTTP {status} to {method} {path}; try again")

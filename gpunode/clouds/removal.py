@@ -39,10 +39,9 @@ def sweep(cloud: Cloud, token: str, report: Report) -> None:
     quiet_since = pace.now()
     for _ in pace.polls(float("inf")):
         asked = pace.now()
-        for instance in cloud.instances():
-            if instance.carries(token):
-                destroy(cloud, instance.id, report)
-                quiet_since = pace.now()
+        for instance in cloud.carrying(token):
+            destroy(cloud, instance.id, report)
+            quiet_since = pace.now()
         if asked - quiet_since >= cloud.LISTING_SECONDS / 3:
             return
         report.progress("making sure that no machine is left")
@@ -51,7 +50,7 @@ def sweep(cloud: Cloud, token: str, report: Report) -> None:
 def still_billing(cloud: Cloud, token: str) -> str:
     """For the end of an error."""
     try:
-        left = {i.id: cloud.price(i) for i in cloud.instances() if i.carries(token)}
+        left = {i.id: cloud.price(i) for i in cloud.carrying(token)}
     except CloudError:
         return "A machine may be left billing; see gpunode audit."
     if not left:

@@ -72,9 +72,6 @@ class Renter:
         way = followed(self._cloud, running, self._order, way)
         return self._finish(instance_id, way, was_resumed)
 
-    def _ours(self) -> list[Instance]:
-        return [i for i in self._cloud.instances() if i.carries(self._order.token)]
-
     def _keep_only(self, instance_id: str | None, found: list[Instance]) -> None:
         for other in found:
             if other.id != instance_id:
@@ -82,7 +79,7 @@ class Renter:
                 removal.destroy(self._cloud, other.id, self._report)
 
     def _adopt(self) -> str | None:
-        found = self._ours()
+        found = self._cloud.carrying(self._order.token)
         wanted = (self._order.token, self._order.shape_id)
         usable = [i for i in found if i.mark == wanted and i.state != "deleting"]
         best = min(
@@ -176,7 +173,7 @@ class Renter:
 
     def _finish(self, instance_id: str, way: Way, was_resumed: bool) -> Rented:
         cloud, order = self._cloud, self._order
-        self._keep_only(instance_id, self._ours())
+        self._keep_only(instance_id, self._cloud.carrying(self._order.token))
         # Last, so that no volume is left billing for a machine that never worked.
         device = cloud.attach_disk(instance_id, order, self._report) if order.volume else ""
         price = cloud.price(self._look(instance_id, oldest=0 if device else pace.POLL_SECONDS))

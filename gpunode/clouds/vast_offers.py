@@ -16,7 +16,6 @@ _CORE = (
     "type",
     "allocated_storage",
     "order",
-    "limit",
     "rentable",
     "num_gpus",
     "gpu_name",

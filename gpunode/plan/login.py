@@ -5,6 +5,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gpunode.node import Json
 
 SECRET_FIELDS = frozenset({"private_key", "sudo_password"})
+NEW_MACHINE_SECONDS = 300
 
 
 class Login(BaseModel):
@@ -28,7 +29,7 @@ class Login(BaseModel):
 
     def patience(self, configured: float | None) -> float:
         """How many seconds to wait for a login."""
-        return configured or (300 if self.is_new else 60)
+        return configured or (NEW_MACHINE_SECONDS if self.is_new else 60)
 
 
 class Connection(Login):

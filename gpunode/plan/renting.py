@@ -3,6 +3,7 @@
 import dataclasses
 
 from gpunode.node import Json
+from gpunode.plan.login import NEW_MACHINE_SECONDS
 from gpunode.plan.needs import Needs
 from gpunode.plan.nodes import BASE, VOLUME, StepPlan
 from gpunode.plan.rental import Rental, VolumePlan, lasting_name
@@ -12,8 +13,6 @@ from gpunode.spec.addresses import SELF
 from gpunode.spec.problems import Problems
 from gpunode.spec.rented import RentedMachine
 from gpunode.spec.stack import Group, Stack
-
-_NEW_MACHINE_SSH_SECONDS = 300
 
 
 def _in_use(stack: Stack) -> dict[str, RentedMachine]:
@@ -66,7 +65,7 @@ def plan_rental(
         stack_cap=stack.max_usd_per_hour,
         billing_providers=sorted(billing),
         boot_seconds=group.timeouts.boot,
-        ssh_seconds=group.timeouts.ssh or _NEW_MACHINE_SSH_SECONDS,
+        ssh_seconds=group.timeouts.ssh or NEW_MACHINE_SECONDS,
     )
 
 

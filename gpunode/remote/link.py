@@ -37,14 +37,11 @@ class Link:
         self.hops = route.resolve(login)
         self.host_keys: list[str] = []  # one for each hop
         try:
-            for hop, pin in zip(self.hops, self.pins(login), strict=True):
+            for hop, pin in zip(self.hops, route.pins(self.hops, login), strict=True):
                 self._log_in(hop, pin, login)
         except BaseException:
             self.close()
             raise
-
-    def pins(self, login: Login) -> list[str | None]:
-        return [*(login.jump_keys.get(hop.written) for hop in self.hops[:-1]), login.host_key]
 
     def pinned(self, login: Login) -> Login:
         """The login, held to the host keys that this link has seen."""

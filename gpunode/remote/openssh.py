@@ -43,7 +43,7 @@ def command(login: Login, options: list[str]) -> Iterator[list[str]]:
     if not shutil.which("ssh"):
         raise GpunodeError("this needs the ssh program; install OpenSSH's client")
     hops = route.resolve(login)
-    pins = [*(login.jump_keys.get(hop.written) for hop in hops[:-1]), login.host_key]
+    pins = route.pins(hops, login)
     with tempfile.TemporaryDirectory(prefix="gpunode-") as name:
         folder, lines = Path(name), []
         own_key = [folder / "key"] if login.private_key else []

@@ -13,6 +13,7 @@ import tenacity
 
 from gpunode.node import files
 from gpunode.plan.login import Connection, Login
+from gpunode.remote import route
 from gpunode.remote.errors import NoLogin, Refused, Unreachable
 from gpunode.remote.link import Link
 from gpunode.remote.session import Session
@@ -60,7 +61,7 @@ def link(login: Login, retry: bool = True) -> Link:
     entry = _entry(login)
     with entry.lock:
         if current := entry.link:
-            pairs = zip(current.pins(login), current.host_keys, strict=True)
+            pairs = zip(route.pins(current.hops, login), current.host_keys, strict=True)
             if current.is_alive and all(pin in (None, seen) for pin, seen in pairs):
                 return current
         entry.link = entry.attempt(login.host_key, lambda: Link(login), retry)

@@ -49,8 +49,7 @@ def resolve(login: Login) -> list[Hop]:
         return [Hop(login.address, "127.0.0.1", port, sshd.user())]
     if login.is_rented:
         user, host, written_port = parse_destination(login.address)
-        earlier, _, last = (login.jump or "").rpartition(",")
-        jumps = _chain(last, earlier or None, login, _MOST_HOPS) if last else []
+        jumps = _jumps(login.jump, login, _MOST_HOPS)
         return [*jumps, Hop(login.address, host, written_port or 22, user or "root")]
     return _chain(login.address, login.jump, login, _MOST_HOPS)
 
@@ -61,11 +60,18 @@ def _chain(address: str, jump: str | None, login: Login, room: int) -> list[Hop]
     options = _options(address, login.ssh_config)
     jump = jump or next(iter(options["proxyjump"]), None)
     hop = _hop(address, options, login.key_file)
-    if jump in (None, "none"):
-        return [hop]
-    assert jump
+    return [hop] if jump == "none" else [*_jumps(jump, login, room - 1), hop]
+
+
+def _jumps(jump: str | None, login: Login, room: int) -> list[Hop]:
+    if not jump:
+        return []
     earlier, _, last = jump.rpartition(",")
-    return [*_chain(last, earlier or None, login, room - 1), hop]
+    return _chain(last, earlier or None, login, room)
+
+
+def pins(hops: list[Hop], login: Login) -> list[str | None]:
+    return [*(login.jump_keys.get(hop.written) for hop in hops[:-1]), login.host_key]
 
 
 def _options(address: str, config: str | None) -> Options:
