@@ -1,7 +1,6 @@
 """All nodes of a stack, their keys, and the stack's outputs."""
 
 import asyncio
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,15 @@ from typing import Any
 import pulumi
 from pulumi.runtime import config, settings
 
+from components.errors import plainly
 from components.machines import Commons
 from components.node import GpuNode
 from components.pricing import Pricing
+from components.settings import all_keys
+from components.settled import settled
 from dynamic_providers.api_key import ApiKey
+from dynamic_providers.disks import Disks
 from dynamic_providers.identity import Identity
-from gpunode.errors import GpunodeError
 from gpunode.plan.fleet import FleetPlan, plan_fleet
 from gpunode.plan.setting import Setting
 from gpunode.spec.outputs import SCHEMA
@@ -26,11 +28,9 @@ class Fleet(pulumi.ComponentResource):
     def __init__(
         self, name: str, plan: FleetPlan | None = None, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        try:
+        with plainly():
             plan = plan or _plan_from_config()
             allow_from = _resolved(plan.allow_from)
-        except GpunodeError as error:
-            raise pulumi.RunError(str(error)) from None
         super().__init__("gpunode:index:Fleet", name, None, opts)
         for warning in plan.warnings:
             pulumi.warn(warning, self)
@@ -47,9 +47,14 @@ class Fleet(pulumi.ComponentResource):
             allow_from,
             self._pricing.cleared_token,
             self._pricing.obstacle,
+            identity.public_key,
+            self,
         )
         self.nodes = {node.name: GpuNode(node, commons, api_keys, inside) for node in plan.nodes}
         self._pricing.announce(f"{name}/price", self.nodes)
+        machines = [node.machine for node in self.nodes.values() if node.machine.disks]
+        disks = {identity: disk for machine in machines for identity, disk in machine.disks.items()}
+        Disks(f"{name}/disks", disks, [settled(machine.id) for machine in machines], inside)
         described = asyncio.ensure_future(self._describe_nodes())
         self.outputs: dict[str, pulumi.Input[Any]] = {
             "schema": SCHEMA,
@@ -95,16 +100,8 @@ class Fleet(pulumi.ComponentResource):
         return groups
 
 
-def _as_utf8(value: Any) -> Any:
-    """Pulumi passes UTF-8 in the environment, which Python decodes by the locale."""
-    with contextlib.suppress(UnicodeError, TypeError):
-        return os.fsencode(value).decode()
-    return value
-
-
 def _plan_from_config() -> FleetPlan:
-    given = {**config.get_config_env(), **config.CONFIG.get()}
-    values = {key: _as_utf8(value) for key, value in given.items()}
+    values = all_keys()
     setting = Setting(pulumi.get_project(), pulumi.get_stack(), Path.cwd(), os.environ)
     return plan_fleet(values, [key for key in values if config.is_config_secret(key)], setting)
 

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 
 import pulumi
 
+from components.errors import plainly
 from components.node import GpuNode
 from components.settled import settled
 from dynamic_providers.price import Price
-from gpunode.errors import GpunodeError
 from gpunode.plan.fleet import FleetPlan
 
 
 class Pricing:
     def __init__(self, plan: FleetPlan, token: pulumi.Output[str], fleet: pulumi.Resource) -> None:
-        self._rentals = [node.rental for node in plan.nodes if node.rental and node.rental.bills]
+        self._all_rentals = [node.rental for node in plan.nodes if node.rental]
+        self._rentals = [rental for rental in self._all_rentals if rental.bills]
         self._keys = plan.cloud_keys
         self._fleet = fleet
         self._obstacles: dict[str, str] = {}
@@ -24,20 +25,18 @@ class Pricing:
         )
 
     async def _estimate(self, token: pulumi.Output[str]) -> dict[str, float]:
-        if not self._rentals:
+        if not self._all_rentals:
             return {}
         from gpunode import clouds
         from gpunode.clouds.forecast import forecast
 
-        try:
+        with plainly():
             result = await asyncio.to_thread(
                 forecast,
-                self._rentals,
+                self._all_rentals,
                 await settled(token),
-                lambda provider: clouds.connect(provider, self._keys.get),
+                lambda provider, place: clouds.connect(provider, self._keys.get, place),
             )
-        except GpunodeError as error:
-            raise pulumi.RunError(str(error)) from None
         for warning in result.warnings:
             pulumi.warn(warning, self._fleet)
         self._obstacles = result.obstacles
@@ -50,6 +49,8 @@ class Pricing:
         )
 
     async def of(self, node: GpuNode) -> float | None:
+        if node.plan.rental and not node.plan.rental.has_price:
+            return None
         known: float | None = await settled(node.machine.usd_per_hour)
         if known is None and pulumi.runtime.is_dry_run():
             return (await self._estimates).get(node.plan.name)
@@ -58,7 +59,7 @@ class Pricing:
     def announce(self, name: str, nodes: Mapping[str, GpuNode]) -> None:
         async def groups() -> dict[str, float]:
             sums: dict[str, float] = {}
-            for rental in self._rentals:
+            for rental in (rental for rental in self._rentals if rental.has_price):
                 price = await self.of(nodes[rental.node]) or 0
                 sums[rental.group] = round(sums.get(rental.group, 0) + price, 6)
             return sums

@@ -26,6 +26,8 @@ class Provisioning(pulumi.ComponentResource):
         super().__init__("gpunode:index:Provisioning", plan.name, None, opts)
         inside = pulumi.ResourceOptions(parent=self, deleted_with=machine.deleted_with)
         shared = {"usd_per_hour": machine.usd_per_hour, "ssh": plan.timeouts.ssh}
+        if plan.rental and not plan.rental.has_price:
+            shared["bills"] = True
         self.host = Host(
             plan.name,
             machine.id,
@@ -40,7 +42,8 @@ class Provisioning(pulumi.ComponentResource):
         self.steps: dict[str, Step] = {}
         for step in plan.steps:
             if step.takes_device:
-                step = dataclasses.replace(step, params=step.params | {"device": machine.device})
+                disk = {"device": machine.device, "size_gb": machine.volume_gb}
+                step = dataclasses.replace(step, params=step.params | disk)
             earlier = pulumi.ResourceOptions(depends_on=[self.steps[name] for name in step.after])
             self.steps[step.name] = Step(
                 plan.name,

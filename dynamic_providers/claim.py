@@ -14,11 +14,20 @@ class ClaimLifecycle(cloud.RentingLifecycle):
     OUTPUTS = ("account",)
     COMPARED = REPLACED_BY = ("provider", "place", "token")
 
+    def check(self, olds: Json, news: Json) -> None:
+        super().check(olds, news)
+        before, now = (props.get("context", {}).get("account") for props in (olds, news))
+        if before and before != now and all(olds[k] == news[k] for k in ("provider", "place")):
+            raise CloudError(
+                f"the credentials lead to {now}, and the node is in {before}; use that account's, "
+                "or write the machine's cloud and region to move it"
+            )
+
     def create(self, news: Json) -> Json:
-        return {"account": cloud.connect(news["provider"]).account()}
+        return {"account": cloud.of(news).account()}
 
     def delete(self, olds: Json) -> None:
-        found = cloud.connect(olds["provider"])
+        found = cloud.of(olds)
         found.expect_account(olds["account"])
         try:
             removal.sweep(found, olds["token"], runtime.Row(olds))
@@ -40,11 +49,13 @@ class Claim(StoredResource, module="gpunode", name="Claim"):
         token: pulumi.Input[str],
         obstacle: pulumi.Input[str],
         opts: pulumi.ResourceOptions | None = None,
+        expected_account: str | None = None,
     ) -> None:
+        context = {"obstacle": obstacle, "account": expected_account}
         inputs = {
             "provider": rental.provider,
             "place": rental.place,
             "token": token,
-            "context": {"rental": rental.model_dump(exclude={"models"}), "obstacle": obstacle},
+            "context": {"rental": rental.model_dump(exclude={"models"}), **context},
         }
         super().__init__(LIFECYCLE, f"{rental.node}/claim", f"{rental.node}: claim", inputs, opts)

@@ -12,13 +12,20 @@ from gpunode.plan.rental import Rental
 
 
 def _configured(key: str) -> str | None:
+    """Pulumi lets a provider ask for a key, and not list them."""
+    if ":" in key:
+        return str(runtime.configured(key) or "") or None
     camel = re.sub(r"_(.)", lambda found: found[1].upper(), key)
     found = (runtime.configured(f"gpunode:{name}") for name in (key, camel, key.replace("_", "-")))
     return next(map(str, filter(None, found)), None)
 
 
-def connect(provider: str) -> Cloud:
-    return clouds.connect(provider, _configured)
+def connect(provider: str, place: Json | None = None) -> Cloud:
+    return clouds.connect(provider, _configured, place)
+
+
+def of(props: Json) -> Cloud:
+    return connect(props["provider"], props["place"])
 
 
 def rental_of(props: Json) -> Rental:

@@ -1,7 +1,8 @@
 """A rented machine, on any cloud of `gpunode.clouds`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import pulumi
 
@@ -18,8 +19,17 @@ from gpunode.plan.rental import Order, Rental
 RUNNING = "running"
 
 
+class Parts(NamedTuple):
+    """For a cloud on which other resources make what the machine attaches."""
+
+    attached: Mapping[str, pulumi.Input[str] | None]  # a change in these replaces the machine
+    settings: Mapping[str, pulumi.Input[Any] | None]
+    cloud_config: pulumi.Input[Mapping[str, Any]] | None
+
+
 def _order(props: Json) -> Order:
     known = {key: props[key] for key in ("token", "account", "private_key")}
+    known |= {key: props[key] for key in Parts._fields if key in props}
     return Order(**props["context"]["rental"], **known, allow_from=props["context"]["allow_from"])
 
 
@@ -45,14 +55,14 @@ def _naming_what_bills(props: Json) -> Iterator[None]:
     except BadKey:
         raise
     except GpunodeError as error:
-        left = removal.still_billing(cloud.connect(props["provider"]), props["token"])
+        left = removal.still_billing(cloud.of(props), props["token"])
         raise CloudError(f"{error.message}. {left}", error.log) from None
 
 
 class MachineLifecycle(cloud.RentingLifecycle):
     OUTPUTS = (*Way._fields, "instance", "machine_id", "generation", "usd_per_hour", "device")
-    REPLACED_BY = ("provider", "place", "shape", "volume", "token")
-    COMPARED = (*REPLACED_BY, "labels", "condition")
+    REPLACED_BY = ("provider", "place", "shape", "volume", "token", "attached")
+    COMPARED = (*REPLACED_BY, "labels", "settings", "condition")
 
     def create(self, news: Json) -> Json:
         with _naming_what_bills(news):
@@ -66,7 +76,7 @@ class MachineLifecycle(cloud.RentingLifecycle):
         return _outputs(news["provider"], rented, olds["generation"] + rented.was_resumed)
 
     def read(self, olds: Json) -> Json | None:
-        order, found, report = _order(olds), cloud.connect(olds["provider"]), runtime.Row(olds)
+        order, found, report = _order(olds), cloud.of(olds), runtime.Row(olds)
         if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
             found.expect_account(order.account)
             report.warn(f"{olds['machine_id']} is gone; pulumi up makes another")
@@ -81,7 +91,7 @@ class MachineLifecycle(cloud.RentingLifecycle):
         return {**way._asdict(), "condition": report.drift(drift) or RUNNING}
 
     def delete(self, olds: Json) -> None:
-        found = cloud.connect(olds["provider"])
+        found = cloud.of(olds)
         with _naming_what_bills(olds):
             found.expect_account(olds["account"])
             removal.destroy(found, olds["instance"], runtime.Row(olds))
@@ -107,8 +117,9 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
         allow_from: list[str],
         obstacle: pulumi.Input[str],
         opts: pulumi.ResourceOptions | None = None,
+        parts: Parts | None = None,
     ) -> None:
-        inputs = {
+        inputs: Json = {
             "provider": rental.provider,
             "place": rental.place,
             "shape": rental.shape,
@@ -124,6 +135,9 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
                 "obstacle": obstacle,
             },
         }
+        if parts:
+            hidden = None if parts.cloud_config is None else secret(parts.cloud_config)
+            inputs |= parts._replace(cloud_config=hidden)._asdict()
         super().__init__(
             LIFECYCLE, f"{rental.node}/machine", f"{rental.node}: machine", inputs, opts
         )

@@ -139,5 +139,7 @@ def plain_errors(props: Json) -> Iterator[None]:
             text = f"a fault in gpunode: {type(error).__name__}: {error}\n{frames}"
         if price := props.get("context", {}).get("usd_per_hour"):
             text += f"\nThe machine bills {dollars(price)} an hour until pulumi destroy."
+        elif props.get("context", {}).get("bills"):
+            text += "\nThe machine bills until pulumi destroy."
         cause = error if os.environ.get("GPUNODE_DEBUG") else None
         raise Error(f"{props.get('title')}: {text}") from cause

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support import openstack
 from tests.support.downloads import Downloads
 from tests.support.hosts import BRIDGE, Hosts, rig
 from tests.support.stacks import Stack
@@ -23,6 +24,12 @@ def rig_image():
     rig("down")  # what a killed run left
     yield
     rig("down")
+
+
+@pytest.fixture(scope="session")
+def control_plane(rig_image):
+    with openstack.control_plane() as clouds_file:
+        yield clouds_file
 
 
 @pytest.fixture

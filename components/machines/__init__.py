@@ -1,6 +1,6 @@
-"""Machines. Each kind is a module here with a function `make`; the clouds share `rented`."""
+"""Machines. Each kind is a module here with a function `make`; `rented` serves the rest."""
 
-import importlib
+import importlib.util
 
 import pulumi
 
@@ -11,6 +11,9 @@ __all__ = ["Commons", "Machine", "make"]
 
 
 def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
-    module = importlib.import_module(f"{__name__}.{'rented' if plan.rental else plan.provider}")
+    name = f"{__name__}.{plan.provider}"
+    module = importlib.import_module(
+        name if importlib.util.find_spec(name) else f"{__name__}.rented"
+    )
     machine: Machine = module.make(plan, commons, parent)
     return machine

@@ -1,10 +1,14 @@
 """What Provisioning needs to know of a machine, and what a machine needs to know of its stack."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import pulumi
+
+from gpunode.node import Json
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Machine:
     device: pulumi.Input[str] = ""  # of the volume for the models
     usd_per_hour: pulumi.Input[float] = 0
     deleted_with: pulumi.Resource | None = None  # takes the machine along, so nothing is undone
+    volume_gb: pulumi.Input[int] | None = None  # of a volume that can grow
+    disks: Mapping[str, Json] = field(default_factory=dict)  # each with `node`, `title` and `keep`
 
 
 @dataclass(frozen=True)
@@ -26,3 +32,12 @@ class Commons:
     # The same token, once the price caps have been checked.
     cleared_token: pulumi.Output[str]
     obstacle: Callable[[str], pulumi.Input[str]]  # why a group could not rent now
+    public_key: pulumi.Output[str]
+    fleet: pulumi.Resource
+    _shared: dict[Hashable, object] = field(default_factory=dict)
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What several nodes use is made for the first of them."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast(T, self._shared[key])

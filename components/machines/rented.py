@@ -1,5 +1,8 @@
 """A machine from one of `gpunode.clouds`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import pulumi
 
 from components.machines.base import Commons, Machine
@@ -7,8 +10,9 @@ from dynamic_providers import machine
 from dynamic_providers.claim import Claim
 from dynamic_providers.firewall import Firewall
 from dynamic_providers.volume import Volume
+from gpunode.node import files
 from gpunode.plan.nodes import NodePlan
-from gpunode.plan.rental import node_token
+from gpunode.plan.rental import Rental, VolumePlan, node_token
 
 
 def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
@@ -28,10 +32,27 @@ def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
     if rental.has_firewall:
         firewall = Firewall(plan.name, rental.provider, rented.instance, commons.allow_from, inside)
         opened = firewall.revision
+    disks: dict[str, VolumePlan | None] = {f"{plan.name}/{rental.provider}-{rental.shape_id}": None}
+    if rental.volume:
+        where = files.fingerprint([rental.place, rental.volume.name])[:6]
+        disks[f"{plan.name}/{where}"] = rental.volume
+    return as_machine(rental, claim, rented, commons.private_key, opened, disks)
+
+
+def as_machine(
+    rental: Rental,
+    claim: Claim,
+    rented: machine.Machine,
+    private_key: pulumi.Input[str],
+    opened: pulumi.Input[Any],
+    disks: Mapping[str, VolumePlan | None],
+    volume_gb: pulumi.Input[int] | None = None,
+) -> Machine:
+    """In `disks`, None is the machine's own."""
     login = {
         "address": rented.address,
         "host_key": rented.host_key,
-        "private_key": commons.private_key,
+        "private_key": private_key,
         "jump": rental.machine.get("jump"),
         "is_rented": True,
     }
@@ -43,4 +64,13 @@ def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
         device=rented.device,
         usd_per_hour=rented.usd_per_hour,
         deleted_with=claim,
+        volume_gb=volume_gb,
+        disks={
+            identity: {
+                "node": rental.node,
+                "title": f"the volume {volume.name}" if volume else "the machine's own disk",
+                "keep": bool(volume and volume.keep),
+            }
+            for identity, volume in disks.items()
+        },
     )

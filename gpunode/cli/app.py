@@ -186,8 +186,11 @@ def offers(
 
 @app.command()
 def audit(
+    cloud: Annotated[
+        list[str] | None, typer.Option(help="An entry of OpenStack's clouds.yaml to ask as well.")
+    ] = None,
     delete: Annotated[
-        list[str] | None, typer.Option(help="The id of a machine or volume that no state knows.")
+        list[str] | None, typer.Option(help="The id of a line that no state knows.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: AsJson = False,
@@ -199,4 +202,4 @@ def audit(
     """
     from gpunode.cli import audit
 
-    audit.run(stack, delete or [], yes, as_json)
+    audit.run(stack, cloud or [], delete or [], yes, as_json)

@@ -1,21 +1,24 @@
 """`gpunode audit`."""
 
 import contextlib
-import dataclasses
+import functools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from gpunode import clouds
 from gpunode.cli import terminal
 from gpunode.cli.project import Project
 from gpunode.clouds import removal
-from gpunode.clouds.base import Cloud
+from gpunode.clouds.base import Cloud, Report
 from gpunode.clouds.errors import CloudError, NoKey
 from gpunode.errors import GpunodeError, suggestion
+from gpunode.node import Json
 from gpunode.plan.rental import dollars
-from gpunode.spec.base import match
+from gpunode.spec.load import look_up
+
+_KNOWN_BY = {"Claim": "token", "SiteClaim": "token", "Volume": "name", "VolumeClaim": "name"}
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,19 @@ class Item:
     id: str
     label: str
     status: str
-    usd_per_hour: float
+    usd_per_hour: float | None  # None if the cloud does not tell
     stack: str | None  # whose state knows it
+    delete: Callable[[Report], None]
 
 
 @dataclass
 class _Knowledge:
     keys: dict[str, str] = field(default_factory=dict)
     stacks: dict[str, str] = field(default_factory=dict)  # by a claim's token or a volume's name
+    places: list[Json] = field(default_factory=list)  # of OpenStack's; other clouds have one list
 
-    def key(self, name: str) -> str | None:
-        return self.keys.get(match(f"gpunode:{name}", self.keys) or "")
+    def connect(self, provider: str, place: Json) -> Cloud:
+        return clouds.connect(provider, functools.partial(look_up, self.keys), place)
 
 
 class _Printer:
@@ -49,17 +54,24 @@ def _knowledge(stack: str | None) -> _Knowledge:
         project = Project(stack)
         with contextlib.suppress(GpunodeError):  # no stack is selected, or its state is lost
             known.keys = {key: entry.get("value") for key, entry in project.config().items()}
+            rentals = (node.rental for node in project.plan()[1].nodes if node.rental)
+            known.places += [rental.place for rental in rentals if rental.provider == "openstack"]
         for name, resources in project.all_resources().items():
             for resource in resources:
                 kind = resource["type"].rpartition("/gpunode:")[2]
-                if key := {"Claim": "token", "Volume": "name"}.get(kind):
+                if key := _KNOWN_BY.get(kind):
                     known.stacks[resource["outputs"][key]] = name
+                if kind == "SiteClaim":
+                    known.places.append(resource["outputs"]["place"])
     except GpunodeError as error:
         print(f"warning: no state was read: {error}", file=sys.stderr)
     return known
 
 
 def _items(provider: str, cloud: Cloud, known: _Knowledge) -> Iterator[Item]:
+    def told(price: float) -> float | None:
+        return round(price, 6) if price or cloud.TELLS_PRICES else None
+
     disks = cloud.disks()
     for instance in cloud.instances():
         assert instance.mark
@@ -68,29 +80,54 @@ def _items(provider: str, cloud: Cloud, known: _Knowledge) -> Iterator[Item]:
             d.usd_per_hour for d in disks if d.attached_to == instance.id
         )
         stack = known.stacks.get(instance.mark.token)
-        yield Item(
-            f"{provider}:{instance.id}", instance.label, instance.status, round(price, 6), stack
-        )
+        delete = functools.partial(removal.destroy, cloud, instance.id)
+        name = f"{provider}:{instance.id}"
+        yield Item(name, instance.label, instance.status, told(price), stack, delete)
     for disk in disks:
         status = (
             f"{disk.size_gb} GB, {f'on {disk.attached_to}' if disk.attached_to else 'not attached'}"
         )
-        price, stack = round(disk.usd_per_hour, 6), known.stacks.get(disk.name)
-        yield Item(f"{provider}:volume:{disk.id}", disk.name, status, price, stack)
+        name, stack = f"{provider}:volume:{disk.id}", known.stacks.get(disk.name)
+        delete = functools.partial(cloud.delete_disk, disk.id)
+        yield Item(name, disk.name, status, told(disk.usd_per_hour), stack, delete)
+    for extra in cloud.extras():
+        name, stack = f"{provider}:network:{extra.id}", known.stacks.get(extra.token)
+        delete = functools.partial(cloud.delete_extra, extra)
+        yield Item(name, extra.label, extra.status, None, stack, delete)
+
+
+def _ask(
+    provider: str, places: list[Json], known: _Knowledge, failures: list[CloudError]
+) -> list[Item]:
+    items: dict[str, Item] = {}
+    asked: set[Cloud] = set()
+    queue = [(place, True) for place in places]
+    for place, is_named in queue:
+        try:
+            if (cloud := known.connect(provider, place)) not in asked:
+                asked.add(cloud)
+                others = cloud.other_places(place) if is_named else []
+                queue += [(other, False) for other in others]
+                items |= {item.id: item for item in _items(provider, cloud, known)}
+        except CloudError as error:
+            if not (isinstance(error, NoKey) and (asked or place != places[-1])):
+                failures.append(error)
+    return list(items.values())
 
 
 def _print(items: list[Item]) -> None:
     rows = [
-        (item.id, item.label, item.status, dollars(item.usd_per_hour), item.stack or "UNKNOWN")
-        for item in items
+        (i.id, i.label, i.status, terminal.price(i.usd_per_hour), i.stack or "UNKNOWN")
+        for i in items
     ]
     terminal.print_table(("ID", "LABEL", "STATUS", "AN HOUR", "STACK"), rows)
-    print(f"\n{dollars(sum(item.usd_per_hour for item in items))} an hour in all.")
+    more = ", and more that is not known" if any(i.usd_per_hour is None for i in items) else ""
+    print(f"\n{dollars(sum(item.usd_per_hour or 0 for item in items))} an hour in all{more}.")
     if not all(item.stack for item in items):
         print("UNKNOWN is in no stack of this project and backend. It may be someone else's.")
 
 
-def _delete(ids: list[str], items: list[Item], known: _Knowledge, yes: bool) -> None:
+def _delete(ids: list[str], items: list[Item], yes: bool) -> None:
     listed = {item.id: item for item in items}
     for wanted in ids:
         if wanted not in listed:
@@ -100,33 +137,30 @@ def _delete(ids: list[str], items: list[Item], known: _Knowledge, yes: bool) -> 
     if not yes:
         _print([listed[wanted] for wanted in ids])
         terminal.confirm("Delete these, with all data on them?")
-    for wanted in sorted(set(ids), key=lambda name: ":volume:" in name):
-        cloud, own_id = clouds.connect(wanted.split(":")[0], known.key), wanted.split(":")[-1]
-        if ":volume:" in wanted:
-            cloud.delete_disk(own_id, _Printer())
-        else:
-            removal.destroy(cloud, own_id, _Printer())
+    for wanted in sorted(set(ids), key=lambda name: name.count(":")):  # machines hold the rest
+        listed[wanted].delete(_Printer())
         print(f"Deleted {wanted}.")
 
 
-def run(stack: str | None, delete: list[str], yes: bool, as_json: bool) -> None:
-    known, items, failures, keyless = _knowledge(stack), list[Item](), [], []
+def run(
+    stack: str | None, named_clouds: list[str], delete: list[str], yes: bool, as_json: bool
+) -> None:
+    known, items, errors = _knowledge(stack), list[Item](), list[CloudError]()
+    known.places += [{"cloud": name} for name in named_clouds]
     for provider in clouds.BILLING_PROVIDERS:
-        try:
-            items += _items(provider, clouds.connect(provider, known.key), known)
-        except NoKey as error:
-            keyless.append(error.message)
-        except CloudError as error:
-            failures.append(error.message)
+        places = known.places if provider == "openstack" else []
+        items += _ask(provider, [*filter(None, places), {}], known, errors)
+    keyless = [error.message for error in errors if isinstance(error, NoKey)]
     if len(keyless) == len(clouds.BILLING_PROVIDERS):
         raise GpunodeError("\n".join(keyless))
     if delete:
-        _delete(delete, items, known, yes)
+        _delete(delete, items, yes)
     elif as_json:
-        print(json.dumps(items, default=dataclasses.asdict, indent=2))
+        rows = [{k: v for k, v in vars(item).items() if k != "delete"} for item in items]
+        print(json.dumps(rows, indent=2))
     else:
         _print(items)
         for text in keyless:
             print(f"Not asked: {text}")
-    if failures:
-        raise GpunodeError("\n".join(failures))
+    if failures := [error.message for error in errors if not isinstance(error, NoKey)]:
+        raise GpunodeError("\n".join(dict.fromkeys(failures)))

@@ -15,18 +15,21 @@ def show(project: Project, names: list[str], as_json: bool) -> None:
     fleet = project.plan()[1]
     rentals = {node.name: node.rental for node in fleet.nodes if node.rental and node.rental.bills}
     if not rentals:
-        raise GpunodeError("no group rents a machine; set a provider to hyperstack or vast")
+        raise GpunodeError(
+            "no group rents a machine; set a provider to openstack, hyperstack or vast"
+        )
     report: dict[str, list[Json]] = {}
     for group, rental in {rental.group: rental for rental in select(rentals, names)}.items():
+        cloud = clouds.connect(rental.provider, fleet.cloud_keys.get, rental.place)
         report[group] = [
             {
                 "id": offer.id,
                 "machine": offer.text,
-                "usd_per_hour": round(offer.usd_per_hour, 6),
+                "usd_per_hour": round(offer.usd_per_hour, 6) if rental.has_price else None,
                 "download_usd": round(offer.download_usd, 6),
                 "within_cap": offer.usd_per_hour <= rental.cap,
             }
-            for offer in clouds.connect(rental.provider, fleet.cloud_keys.get).offers(rental)
+            for offer in cloud.offers(rental)
         ]
     if as_json:
         print(json.dumps(report, indent=2))
@@ -35,7 +38,7 @@ def show(project: Project, names: list[str], as_json: bool) -> None:
         (
             group,
             offer["machine"],
-            dollars(offer["usd_per_hour"]),
+            terminal.price(offer["usd_per_hour"]),
             dollars(offer["download_usd"]),
             "" if offer["within_cap"] else "above max_usd_per_hour",
         )

@@ -9,6 +9,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gpunode.errors import GpunodeError
+from gpunode.plan.rental import dollars
+
+
+def price(amount: float | None) -> str:
+    return "not known" if amount is None else dollars(amount)
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

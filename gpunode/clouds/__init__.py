@@ -6,20 +6,21 @@ import threading
 from collections.abc import Callable
 
 from gpunode.clouds.base import Cloud
+from gpunode.node import Json
 
-BILLING_PROVIDERS = ("hyperstack", "vast")
+BILLING_PROVIDERS = ("hyperstack", "vast", "openstack")
 
-Configured = Callable[[str], str | None]  # looks up a `gpunode:` key, given without that prefix
-Connect = Callable[[str], Cloud]
+Configured = Callable[[str], str | None]  # as `gpunode.spec.load.look_up`
+Connect = Callable[[str, Json], Cloud]  # takes a provider and a place
 
 _clouds: dict[object, Cloud] = {}
 _lock = threading.Lock()
 
 
-def connect(provider: str, configured: Configured) -> Cloud:
+def connect(provider: str, configured: Configured, place: Json | None = None) -> Cloud:
     """One object an account, so that all nodes share its lists and its rate limit."""
     kind: type[Cloud] = importlib.import_module(f"{__name__}.{provider}").CLOUD
-    access = kind.access(os.environ, configured)
+    access = kind.access(os.environ, configured, place or {})
     with _lock:
         if (provider, access) not in _clouds:
             _clouds[provider, access] = kind(*access)

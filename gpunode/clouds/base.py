@@ -2,12 +2,13 @@
 
 import abc
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
 from gpunode.clouds import pace
 from gpunode.clouds.errors import BadKey, CloudError, Unsure
+from gpunode.node import Json
 from gpunode.plan.firewall import Rule
 from gpunode.plan.rental import Mark, Order, Rental, read_label
 
@@ -57,6 +58,16 @@ class Disk:
     attached_to: str | None
 
 
+@dataclass(frozen=True)
+class Extra:
+    """What a stack has in a cloud besides machines and volumes, as one line of the audit."""
+
+    id: str
+    token: str
+    label: str
+    status: str
+
+
 class Cloud(abc.ABC):
     TITLE: ClassVar[str]
     TRIES: ClassVar[int]  # how many machines may turn out to be duds
@@ -64,8 +75,10 @@ class Cloud(abc.ABC):
     SILENCE_MEANS_A_DUD: ClassVar[bool] = True  # unless a firewall could be the cause
     PLANTS_HOST_KEY: ClassVar[bool] = False
     LAST_RESORTS: ClassVar[tuple[str, ...]] = ()  # routes that are slow
+    TELLS_PRICES: ClassVar[bool] = True
+    DISKS_OUTLIVE_MACHINES: ClassVar[bool] = False  # so that replacing a machine loses nothing
 
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self) -> None:
         self._instances = pace.Shared(self.list_instances)
         self._account = pace.Shared(self.find_account)
         self.choosing = threading.Lock()
@@ -99,9 +112,9 @@ class Cloud(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def access(
-        environment: Mapping[str, str], configured: Callable[[str], str | None]
-    ) -> tuple[str, str]:
-        """The API's address and key. Raises NoKey."""
+        environment: Mapping[str, str], configured: Callable[[str], str | None], place: Json
+    ) -> tuple[Hashable, ...]:
+        """The class's arguments, such as the API's address and key. Raises NoKey."""
 
     @abc.abstractmethod
     def find_account(self) -> str: ...
@@ -132,10 +145,28 @@ class Cloud(abc.ABC):
     @abc.abstractmethod
     def price(self, instance: Instance) -> float: ...
 
+    def vet(self, rentals: list[Rental], stack_token: str) -> None:
+        """Raises Unfit for what `offers` does not cover."""
+        return
+
+    def expect_available(self, rental: Rental) -> None:
+        """For clouds that bill nothing, whose offers no forecast looks at."""
+        return
+
+    def other_places(self, place: Json) -> list[Json]:
+        """Where the same credentials lead, and `instances` does not look."""
+        return []
+
+    def extras(self) -> list[Extra]:
+        return []
+
+    def delete_extra(self, extra: Extra, report: Report) -> None:
+        raise NotImplementedError
+
     def user(self, instance: Instance) -> str:
         return "root"
 
-    def routes(self, instance: Instance, rental: Rental) -> dict[str, str]:
+    def routes(self, instance: Instance, order: Order) -> dict[str, str]:
         """The addresses that this node may be reached at."""
         return instance.addresses
 

@@ -35,7 +35,8 @@ def expect_within_stack_cap(total: float, cap: float | None) -> None:
 
 def _billing(order: Order, connect: Connect) -> dict[str, float]:
     prices: dict[str, float] = {}
-    for cloud in map(connect, order.billing_providers):
+    places = order.billing_places
+    for cloud in {connect(p, at) for p in order.billing_providers for at in places.get(p, [{}])}:
         for instance in cloud.instances():
             if instance.mark and same_stack(token := instance.mark.token, order.token):
                 prices[token] = prices.get(token, 0) + cloud.price(instance)

@@ -1,5 +1,6 @@
 """Containers as nodes, through the docker command, so that its contexts and logins count."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from gpunode.clouds import containers
 from gpunode.clouds.base import Cloud, Instance, Offer, State
-from gpunode.clouds.errors import CloudError, Gone, NotYet, Unsure
+from gpunode.clouds.errors import CloudError, Gone, NoStock, NotYet, Unsure
 from gpunode.node import Json
 from gpunode.plan.rental import Order, Rental, slug
 from gpunode.remote import keys
@@ -87,9 +88,9 @@ class Docker(Cloud):
 
     @staticmethod
     def access(
-        environment: Mapping[str, str], configured: Callable[[str], str | None]
-    ) -> tuple[str, str]:
-        return environment.get("DOCKER_HOST", ""), ""
+        environment: Mapping[str, str], configured: Callable[[str], str | None], place: Json
+    ) -> tuple[()]:
+        return ()
 
     def find_account(self) -> str:
         return ""  # a daemon's id changes when it is reset, and a container bills nothing
@@ -107,6 +108,16 @@ class Docker(Cloud):
     def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
         image = rental.machine.get("image", containers.DEFAULT_IMAGE)
         return [Offer(image, f"a container of {image}", 0)]
+
+    def expect_available(self, rental: Rental) -> None:
+        image = self.offers(rental)[0].id
+        with contextlib.suppress(CloudError):
+            _docker("image", "inspect", image)
+            return
+        try:
+            _docker("manifest", "inspect", image)
+        except CloudError:
+            raise NoStock(f"Docker finds no image {image}; correct it, or pull it first") from None
 
     def rent(self, offer: Offer, order: Order) -> str:
         options = ["--name", order.short_label, "--label", f"{_LABEL}={order.label}"]

@@ -1,5 +1,8 @@
 """Why a cloud did not do something, sorted by what helps."""
 
+import contextlib
+from collections.abc import Iterator
+
 from gpunode.errors import GpunodeError
 
 
@@ -43,6 +46,14 @@ class Unfit(CloudError):
 
 class Dud(CloudError):
     """The machine was made, and is of no use."""
+
+
+@contextlib.contextmanager
+def blaming(group: str) -> Iterator[None]:
+    try:
+        yield
+    except Unfit as error:
+        raise Unfit(f"gpunode:groups.{group}.machine: {error}") from None
 
 
 def bad_key(title: str, said: str, variable: str, key: str) -> BadKey:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpunode.clouds import pace
 from gpunode.clouds.base import Cloud, Instance, Report
 from gpunode.clouds.errors import CloudError, Dud
+from gpunode.node import Json
 from gpunode.plan.login import Login
 from gpunode.plan.rental import Order
 from gpunode.remote import keys
@@ -26,12 +27,19 @@ def planted_key(order: Order) -> keys.KeyPair:
     return keys.derive(order.private_key, f"planted host key {order.token}")
 
 
+def planting(order: Order) -> Json:
+    """The part of a cloud-config that does it."""
+    planted = planted_key(order)
+    return {"ssh_keys": {"ed25519_private": planted.private, "ed25519_public": planted.public}}
+
+
 def _lasting_key(order: Order) -> keys.KeyPair:
     return keys.derive(order.private_key, f"host key {order.token}")
 
 
 def address_of(cloud: Cloud, instance: Instance, order: Order, route: str) -> str:
-    return f"{order.machine.get('user') or cloud.user(instance)}@{instance.addresses[route]}"
+    user = order.machine.get("user") or cloud.user(instance)
+    return f"{user}@{cloud.routes(instance, order)[route]}"
 
 
 def _replacement(order: Order) -> str:

@@ -9,6 +9,7 @@ from gpunode.clouds.base import Cloud, Disk, Instance, Offer, Report, State
 from gpunode.clouds.errors import CloudError, Gone, NoKey, NotYet, Unsure
 from gpunode.clouds.hyperstack_api import VMS, Exists, HyperstackApi, Vm, Volume
 from gpunode.clouds.hyperstack_catalog import Catalog
+from gpunode.node import Json
 from gpunode.plan import firewall
 from gpunode.plan.firewall import Rule
 from gpunode.plan.rental import PREFIX, Order, Rental, slug
@@ -32,12 +33,6 @@ def _labels(order: Order) -> list[str]:
     ]
 
 
-def _user_data(order: Order) -> str:
-    planted = first_login.planted_key(order)
-    host_keys = {"ed25519_private": planted.private, "ed25519_public": planted.public}
-    return "#cloud-config\n" + json.dumps({"ssh_keys": host_keys}) + "\n"
-
-
 def _attached(vm: Vm) -> dict[str | None, int]:
     return {a.volume: a.size for a in vm.volume_attachments or [] if a.is_current}
 
@@ -49,14 +44,14 @@ class Hyperstack(Cloud):
     PLANTS_HOST_KEY = True
 
     def __init__(self, url: str, key: str) -> None:
-        super().__init__(url, key)
+        super().__init__()
         self._api = HyperstackApi(url, {"api_key": key})
         self._catalog = Catalog(self._api)
         self._site = hyperstack_site.Site(self._api)
 
     @staticmethod
     def access(
-        environment: Mapping[str, str], configured: Callable[[str], str | None]
+        environment: Mapping[str, str], configured: Callable[[str], str | None], place: Json
     ) -> tuple[str, str]:
         key = environment.get("HYPERSTACK_API_KEY") or configured("hyperstack_api_key")
         if not key or not key.isascii():
@@ -93,8 +88,8 @@ class Hyperstack(Cloud):
             return None
         return None if vm.status.upper() == "DELETED" else self._instance(vm)
 
-    def routes(self, instance: Instance, rental: Rental) -> dict[str, str]:
-        route = "public" if rental.machine["public_ip"] else "private"
+    def routes(self, instance: Instance, order: Order) -> dict[str, str]:
+        route = "public" if order.machine["public_ip"] else "private"
         return {name: address for name, address in instance.addresses.items() if name == route}
 
     def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
@@ -117,7 +112,7 @@ class Hyperstack(Cloud):
             "assign_floating_ip": order.machine["public_ip"],
             "enable_port_randomization": False,
             "security_rules": [*map(hyperstack_rules.body, firewall.ssh_rules(order.allow_from))],
-            "user_data": _user_data(order),
+            "user_data": f"#cloud-config\n{json.dumps(first_login.planting(order))}\n",
             "labels": _labels(order),
         }
         return str(self._api.parse(int, self._api.post(VMS, body), "instances", 0, "id"))

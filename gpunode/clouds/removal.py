@@ -56,6 +56,7 @@ def still_billing(cloud: Cloud, token: str) -> str:
     if not left:
         return "No machine is left."
     price = f" and bills {dollars(sum(left.values()))} an hour" if any(left.values()) else ""
+    price = price or ("" if cloud.TELLS_PRICES else " and may bill")
     return (
         f"The machine {', '.join(left)} is still there{price}; "
         "pulumi up goes on with it, and pulumi destroy deletes it."

@@ -27,7 +27,7 @@ class Renter:
     def __init__(self, order: Order, connect: Connect, report: Report) -> None:
         self._order = order
         self._connect = connect
-        self._cloud = connect(order.provider)
+        self._cloud = connect(order.provider, order.place)
         self._report = report
         self._sold_out: set[str] = set()
         self._bad_hosts: set[str] = set()
@@ -48,14 +48,21 @@ class Renter:
         raise CloudError(f"no machine came up ({'; '.join(duds)}); try again, or choose another")
 
     def revive(self, instance_id: str, way: Way) -> Rented:
-        """For a machine that has served. It is given up only if it is a spot machine."""
+        """For a machine that has served. It is given up only if it is spot, or holds no data."""
         self._cloud.expect_account(self._order.account)
         instance = removal.look_up(self._cloud, instance_id)
         if not instance or instance.state == "deleting":
             return self.obtain()
+        if instance.state == "broken" and self._cloud.DISKS_OUTLIVE_MACHINES:
+            self._report.warn(f"replacing {instance_id} on the same volumes: {instance.status}")
+            removal.destroy(self._cloud, instance_id, self._report)
+            return self.obtain()
         try:
             running = self._await_running(instance_id, is_new=False)
         except (NoStock, Dud) as error:
+            if self._cloud.DISKS_OUTLIVE_MACHINES:
+                fix = "try later, or choose another flavor, which keeps the volumes"
+                raise CloudError(f"the machine cannot run now ({error}); {fix}") from None
             if not self._order.machine.get("spot"):
                 raise CloudError(
                     f"the machine cannot run now ({error}); try later, or give up its disk with "
@@ -67,7 +74,7 @@ class Renter:
         self._cloud.equip(running, self._order, self._report)
         was_resumed = instance.state != "running"
         for _ in pace.polls(self._cloud.LISTING_SECONDS):  # its ports may lag behind
-            if way.route in (running := self._look(instance_id)).addresses:
+            if way.route in self._cloud.routes(running := self._look(instance_id), self._order):
                 break
         way = followed(self._cloud, running, self._order, way)
         return self._finish(instance_id, way, was_resumed)
@@ -115,7 +122,7 @@ class Renter:
                 offer = self._choose()
             except NoStock as error:
                 raise NoStock("; ".join([*refusals[-1:], error.message])) from None
-            price = f" for {dollars(offer.usd_per_hour)} an hour" if self._order.bills else ""
+            price = f" for {dollars(offer.usd_per_hour)} an hour" if offer.usd_per_hour else ""
             self._report.note(f"asking for {offer.text}{price}")
             try:
                 return self._cloud.rent(offer, self._order)

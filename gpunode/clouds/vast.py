@@ -63,13 +63,13 @@ class Vast(Cloud):
     LAST_RESORTS = ("proxy",)
 
     def __init__(self, url: str, key: str) -> None:
-        super().__init__(url, key)
+        super().__init__()
         self._api = VastApi(url, {"Authorization": f"Bearer {key}"})
         self._searches: dict[str, pace.Shared[list[OfferRow]]] = {}
 
     @staticmethod
     def access(
-        environment: Mapping[str, str], configured: Callable[[str], str | None]
+        environment: Mapping[str, str], configured: Callable[[str], str | None], place: Json
     ) -> tuple[str, str]:
         key = environment.get("VAST_API_KEY") or configured("vast_api_key")
         folder = Path(environment.get("XDG_CONFIG_HOME") or Path.home() / ".config", "vastai")

@@ -11,13 +11,13 @@ from gpunode.plan.login import Login
 from gpunode.plan.needs import Needs
 from gpunode.plan.nodes import BASE, EndpointPlan, NodePlan, StepPlan
 from gpunode.plan.ports import Ports
-from gpunode.plan.renting import allowed_sources, on_a_volume, plan_rental, refuse_shared_volumes
+from gpunode.plan.renting import allowed_sources, on_a_volume, plan_rental, refuse_clashes
 from gpunode.plan.serving import ResolvedEngine, download_sources, engine_steps, resolve_engine
 from gpunode.plan.setting import Setting, tool_settings
 from gpunode.spec.addresses import parse_destination
 from gpunode.spec.engines import Engine
 from gpunode.spec.hosts import Host
-from gpunode.spec.load import read_stack
+from gpunode.spec.load import look_up, read_stack
 from gpunode.spec.problems import KeyPath, Problems
 from gpunode.spec.stack import MOST_NODES, Group, Stack
 
@@ -30,6 +30,7 @@ class FleetPlan:
     nodes: list[NodePlan]
     warnings: list[str]
     allow_from: list[str] = field(default_factory=list)  # empty if no firewall needs it
+    # The clouds' credentials, for `gpunode.clouds.connect`.
     cloud_keys: dict[str, str | None] = field(default_factory=dict, repr=False)
 
 
@@ -47,10 +48,11 @@ def plan_fleet(
     _assign_ports(drafts, setting, problems)
     nodes = [_plan_node(draft, stack, setting, problems) for draft in drafts]
     rentals = [node.rental for node in nodes if node.rental]
-    refuse_shared_volumes(rentals, problems)
+    refuse_clashes(rentals, problems)
     sources = allowed_sources(stack, setting, problems)
     problems.raise_if_any()
     keys = {key: value for key, value in stack if key.endswith("_api_key")}
+    keys |= {key: look_up(config, key) for key in config if key.startswith("openstack:")}
     return FleetPlan(sorted(stack.clients), nodes, problems.warnings, sources, keys)
 
 

@@ -35,6 +35,7 @@ class Situation:
     clock_error: float = 0
     sudo_problem: str | None = None  # why sudo, which was tried, does not work
     has_password: bool = False
+    is_rented: bool = False
     brings: frozenset[str] = frozenset()  # programs that the operator's side can upload
     is_node: Callable[[str], bool] = field(default=lambda name: False)
 
@@ -89,7 +90,9 @@ def _sudo(situation: Situation) -> Verdicts:
 
 def _owner(situation: Situation) -> Verdicts:
     found, wanted = situation.facts["owner"], situation.owner
-    if found and found["token"] != wanted["token"]:
+    if situation.is_rented:  # its disk may be a kept one, or come from a snapshot
+        yield "ok", "it was made for this node", ""
+    elif found and found["token"] != wanted["token"]:
         stack = f"{found['project']}/{found['stack']}"
         yield (
             "fail",

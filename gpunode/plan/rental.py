@@ -58,15 +58,18 @@ class Rental(BaseModel):
     shape: Json  # only what was written, so that a new default replaces no machine
     machine: Json  # all keys of the stack file's `machine`
     volume: VolumePlan | None = None
+    boot_volume: VolumePlan | None = None
     needs_gpu: bool = False
     oldest_driver: int = 0
     models: list[Json] = []
     hub: str = ""
     count: int = 1
     bills: bool = True
+    has_price: bool = True
     has_firewall: bool = False
     stack_cap: float | None = None
     billing_providers: list[str] = []  # all of the stack's
+    billing_places: dict[str, list[Json]] = {}  # of each of those
     boot_seconds: float
     ssh_seconds: float
 
@@ -86,6 +89,10 @@ class Order(Rental):
     account: str = ""
     allow_from: list[str] = []
     private_key: str = Field(repr=False)
+    # Where other resources make a machine's parts.
+    attached: Json = {}
+    settings: Json = {}
+    cloud_config: Json = Field({}, repr=False)
 
     @property
     def short_label(self) -> str:

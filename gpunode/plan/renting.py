@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gpunode.node import Json
+from gpunode.node import Json, files
 from gpunode.plan.login import NEW_MACHINE_SECONDS
 from gpunode.plan.needs import Needs
 from gpunode.plan.nodes import BASE, VOLUME, StepPlan
@@ -10,6 +10,8 @@ from gpunode.plan.rental import Rental, VolumePlan, lasting_name
 from gpunode.plan.setting import Setting
 from gpunode.spec import properties
 from gpunode.spec.addresses import SELF
+from gpunode.spec.load import read_stack
+from gpunode.spec.openstack import OpenStackMachine
 from gpunode.spec.problems import Problems
 from gpunode.spec.rented import RentedMachine
 from gpunode.spec.stack import Group, Stack
@@ -29,6 +31,57 @@ def _volume(node: str, group: Group, setting: Setting) -> VolumePlan | None:
     return VolumePlan(name=name or default, size_gb=volume.size_gb, keep=volume.keep)
 
 
+def _boot_volume(
+    node: str, machine: RentedMachine, data: VolumePlan | None, setting: Setting
+) -> VolumePlan | None:
+    if not isinstance(machine, OpenStackMachine):
+        return None
+    # Its fstab names the data volume, so another one of those needs another of these.
+    made_for = [machine.image, machine.zone, data and data.name]
+    name = lasting_name(setting.project, setting.stack, node, "boot", files.fingerprint(made_for))
+    return VolumePlan(name=name, size_gb=machine.disk_gb, keep=machine.keep_disk)
+
+
+def _place(machine: RentedMachine) -> Json:
+    return machine.model_dump(include=machine.PLACE, exclude_none=True)
+
+
+def _of_machine(machine: RentedMachine) -> Json:
+    keys = machine.model_dump(exclude_none=True)
+    return {
+        "provider": keys["provider"],
+        "place": _place(machine),
+        "shape": properties.unpack(
+            machine.model_dump(include=machine.SHAPE, exclude_defaults=True)
+        ),
+        "machine": keys,
+        "bills": machine.BILLS,
+        "has_price": machine.has_price,
+        "has_firewall": machine.HAS_FIREWALL,
+    }
+
+
+def lone_rental(
+    project: str, stack: str, name: str, keys: Json, volume: VolumePlan | None
+) -> Rental:
+    """For a program that makes a machine without a Fleet."""
+    problems = Problems()
+    groups = read_stack({"gpunode:groups": {name: {"machine": keys}}}, (), problems).groups
+    problems.raise_if_any()
+    group = groups[name]
+    assert isinstance(group.machine, RentedMachine)
+    return Rental(
+        project=project,
+        stack=stack,
+        group=name,
+        node=name,
+        **_of_machine(group.machine),
+        volume=volume,
+        boot_seconds=group.timeouts.boot,
+        ssh_seconds=NEW_MACHINE_SECONDS,
+    )
+
+
 def plan_rental(
     node: str,
     group_name: str,
@@ -44,26 +97,30 @@ def plan_rental(
         problems.add(["groups", group_name, "volume"], f"{machine.provider} has none; remove it")
     if not isinstance(machine, RentedMachine):
         return None
-    billing = {stack.groups[name].machine.provider for name, m in _in_use(stack).items() if m.BILLS}
+    billing: dict[str, list[Json]] = {}
+    for name, other in _in_use(stack).items():
+        places = billing.setdefault(stack.groups[name].machine.provider, []) if other.BILLS else []
+        places += [] if _place(other) in places else [_place(other)]
+    if stack.max_usd_per_hour and not machine.has_price:
+        fix = "add it, since gpunode:max_usd_per_hour needs a price and the cloud tells none"
+        problems.add(["groups", group_name, "machine", "usd_per_hour"], f"is missing; {fix}")
+    volume = _volume(node, group, setting)
     return Rental(
         project=setting.project,
         stack=setting.stack,
         group=group_name,
         node=node,
-        provider=machine.provider,
-        place=machine.model_dump(include=machine.PLACE, exclude_none=True),
-        shape=properties.unpack(machine.model_dump(include=machine.SHAPE, exclude_defaults=True)),
-        machine=machine.model_dump(exclude_none=True),
-        volume=_volume(node, group, setting),
+        **_of_machine(machine),
+        volume=volume,
+        boot_volume=_boot_volume(node, machine, volume, setting),
         needs_gpu=needs.gpu,
         oldest_driver=needs.oldest_driver,
         models=models,
         hub=setting.hub,
         count=group.count or 1,
-        bills=machine.BILLS,
-        has_firewall=machine.HAS_FIREWALL,
         stack_cap=stack.max_usd_per_hour,
         billing_providers=sorted(billing),
+        billing_places=billing,
         boot_seconds=group.timeouts.boot,
         ssh_seconds=group.timeouts.ssh or NEW_MACHINE_SECONDS,
     )
@@ -82,9 +139,22 @@ def on_a_volume(steps: list[StepPlan], models_dir: str | None) -> list[StepPlan]
     return [base, StepPlan(VOLUME, "volume", params, takes_device=True), *waiting]
 
 
-def refuse_shared_volumes(rentals: list[Rental], problems: Problems) -> None:
+def refuse_clashes(rentals: list[Rental], problems: Problems) -> None:
     users: dict[str, str] = {}
+    addresses: dict[str, str] = {}
+    networks: dict[str, Rental] = {}
     for rental in rentals:
+        machine, path = rental.machine, ["groups", rental.group, "machine"]
+        address = machine.get("public_ip")
+        if isinstance(address, str) and addresses.setdefault(address, rental.node) != rental.node:
+            text = f"is also the address of {addresses[address]}; choose another"
+            problems.add([*path, "public_ip"], text)
+        if "dns" in machine and "network" not in machine:
+            shared = files.fingerprint([rental.place, machine.get("external_network")])
+            if (other := networks.setdefault(shared, rental)).machine["dns"] != machine["dns"]:
+                problems.add(
+                    [*path, "dns"], f"must equal that of {other.group}, on the same network"
+                )
         if rental.volume and users.setdefault(rental.volume.name, rental.node) != rental.node:
             text = f"is also the volume of {users[rental.volume.name]}; choose another"
             problems.add(["groups", rental.group, "volume", "name"], text)

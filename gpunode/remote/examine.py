@@ -102,6 +102,7 @@ def examine(
         clock_error=facts["time"] - asked,
         sudo_problem=found.sudo_problem,
         has_password=bool(login.sudo_password),
+        is_rented=login.is_rented,
         brings=frozenset(["micromamba"] if fits else []),
         is_node=is_node,
     )

@@ -7,12 +7,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gpunode.spec.base import match
+from gpunode.spec.base import is_blank, match
 from gpunode.spec.problems import KeyPath, Problems
 from gpunode.spec.stack import Stack
 
 _PREFIX = "gpunode:"
 _SECRET_KEYS = ("secrets", "hf_token", "hyperstack_api_key", "vast_api_key")
+_OPENSTACK_SECRETS = ("password", "applicationCredentialSecret", "token")
+_ENCRYPT = "is not encrypted; set it with pulumi config set --secret"
+
+
+def look_up(config: Mapping[str, Any], name: str) -> str | None:
+    """One of our keys in any spelling, or another package's, which is named with its prefix."""
+    key = name if ":" in name else match(_PREFIX + name, config)
+    return None if is_blank(value := config.get(key or "")) else str(value)
 
 
 def read_stack(
@@ -20,6 +28,9 @@ def read_stack(
 ) -> Stack:
     """The parts of the stack that are valid. The rest is reported to `problems`."""
     data = {}
+    for full_key in (f"openstack:{name}" for name in _OPENSTACK_SECRETS):
+        if config.get(full_key) and full_key not in secret_keys:
+            problems.warn([full_key], _ENCRYPT)
     for full_key, value in config.items():
         if not full_key.startswith(_PREFIX):
             continue
@@ -33,7 +44,7 @@ def read_stack(
             )
             value = {} if key == "groups" else None
         elif key in _SECRET_KEYS and value and full_key not in secret_keys:
-            problems.warn([written], "is not encrypted; set it with pulumi config set --secret")
+            problems.warn([written], _ENCRYPT)
         data[written] = value if key in _SECRET_KEYS[1:] else _decoded(value)
     return _valid_part(data, problems)
 

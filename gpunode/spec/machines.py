@@ -8,6 +8,7 @@ from gpunode.errors import suggestion
 from gpunode.spec.addresses import Address, parse_destination
 from gpunode.spec.base import Section, is_blank, match
 from gpunode.spec.hosts import Host, HostEntry, SshOptions, numbered
+from gpunode.spec.openstack import OpenStackMachine
 from gpunode.spec.rented import DockerMachine, HyperstackMachine, VastMachine, without_suffix
 from gpunode.spec.values import Name, by_commas, one_of
 
@@ -68,11 +69,14 @@ class SshMachine(SshOptions):
         }
 
 
-AnyMachine = LocalMachine | SshMachine | DockerMachine | HyperstackMachine | VastMachine
+AnyMachine = (
+    LocalMachine | SshMachine | DockerMachine | OpenStackMachine | HyperstackMachine | VastMachine
+)
 _MACHINES: dict[str, type[AnyMachine]] = {
     "local": LocalMachine,
     "ssh": SshMachine,
     "docker": DockerMachine,
+    "openstack": OpenStackMachine,
     "hyperstack": HyperstackMachine,
     "vast": VastMachine,
 }

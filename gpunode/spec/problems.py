@@ -55,7 +55,8 @@ def _line(path: KeyPath, text: str) -> str:
     parts = [
         f"[{part}]" if isinstance(part, int) else f".{part}" for part in path if part != "[key]"
     ]
-    return f"gpunode:{''.join(parts).removeprefix('.')}: {text}"
+    prefix = "" if path and str(path[0]).startswith("openstack:") else "gpunode:"
+    return f"{prefix}{''.join(parts).removeprefix('.')}: {text}"
 
 
 class Problems:

@@ -48,7 +48,7 @@ class Volume(Section):
     """A disk for the models."""
 
     size_gb: Annotated[Whole, Field(ge=1, le=102_400)]
-    """Its size when it is made."""
+    """Its size. Only on OpenStack does a change grow it."""
     name: CloudName | None = None
     """What the next `up` adopts it by; by default it follows from project, stack and node. A
     group's further nodes add `-1` and so on."""
@@ -70,6 +70,10 @@ class RentedMachine(Section):
 
     @property
     def sees_public_addresses(self) -> bool:
+        return True
+
+    @property
+    def has_price(self) -> bool:
         return True
 
 

@@ -123,7 +123,7 @@ class Group(Section):
     models_dir: NodePath | None = None
     """Where the models are kept; see [hosts](hosts.md#files)."""
     volume: Volume | None = None
-    """A disk for each node's models, which outlives the machine. Hyperstack only."""
+    """A disk for each node's models, which outlives the machine. OpenStack and Hyperstack only."""
     access: Annotated[Access, also_written_as(Access | str)] = Access()
     """How clients reach the endpoints."""
     steps: dict[Name, StepEntry] = {}

@@ -162,7 +162,8 @@ def single_program_release(name, path):
 def pulumi_release(path):
     with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as tar:
         for program in Path(shutil.which("pulumi")).resolve().parent.glob("pulumi*"):
-            tar.add(program, f"pulumi/{program.name}")
+            if "openstack" not in program.name:  # a release has no plugins
+                tar.add(program, f"pulumi/{program.name}")
 
 
 @cached("wheels")

@@ -16,17 +16,18 @@ BRIDGE = f"10.{NET}.0.1"  # this machine, as the hosts see it
 _numbers = itertools.cycle(range(2, 200))
 
 
-def rig(command, *arguments):
-    return assets.run(_RIG, command, FOLDER, *arguments)
+def rig(command, *arguments, **options):
+    return assets.run(_RIG, command, FOLDER, *arguments, **options)
 
 
 class Host:
-    def __init__(self, kind, public_key):
+    def __init__(self, kind, public_key, root_disk=""):
         self.kind, self.number = kind, next(_numbers)
         self.name = f"{kind}{self.number}"
         self.ip, self.inner_ip = f"127.{NET}.0.{self.number}", f"10.{NET}.0.{self.number}"
         start = "start-container" if kind == "container" else "start"
-        self.address = rig(start, self.name, str(self.number), public_key).strip()
+        env = os.environ | {"SYSTEMD_HOST_DISK": str(root_disk)}
+        self.address = rig(start, self.name, str(self.number), public_key, env=env).strip()
         self.root = FOLDER / "hosts" / self.name / "root"
         if kind != "container":
             eventually(self._has_booted)
@@ -92,8 +93,8 @@ class Hosts:
         for host in self._started:
             host.stop()
 
-    def start(self, kind="systemd"):
-        self._started.append(host := Host(kind, self._public_key))
+    def start(self, kind="systemd", root_disk=""):
+        self._started.append(host := Host(kind, self._public_key, root_disk))
         return host
 
     def machine(self, **hosts):

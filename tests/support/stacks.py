@@ -51,6 +51,7 @@ def answers_again(url, key, model):
 class Run:
     text: str
     changes: dict  # the name of each resource that changed, and how
+    plugin_changes: dict  # the same for those of pulumi-openstack
 
 
 class Stack:
@@ -65,7 +66,7 @@ class Stack:
         inherited = {
             k: v
             for k, v in os.environ.items()
-            if not k.startswith(("PULUMI_", "HF_TOKEN", "HYPERSTACK_", "VAST_"))
+            if not k.startswith(("PULUMI_", "HF_TOKEN", "HYPERSTACK_", "VAST_", "OS_"))
         }
         self.environment = {
             **inherited,
@@ -147,12 +148,15 @@ class Stack:
         text = self.pulumi(*arguments, "--event-log", str(log), ok=ok)
         events = map(json.loads, log.read_text().splitlines())
         steps = [e["resourcePreEvent"]["metadata"] for e in events if "resourcePreEvent" in e]
-        changes = {
-            step["urn"].rpartition("::")[2]: step["op"]
-            for step in steps
-            if step["op"] not in ("same", "refresh") and step["type"].startswith("pulumi-python")
-        }
-        return Run(text, changes)
+
+        def changes(package):
+            return {
+                step["urn"].rpartition("::")[2]: step["op"]
+                for step in steps
+                if step["op"] not in ("same", "refresh") and step["type"].startswith(package)
+            }
+
+        return Run(text, changes("pulumi-python"), changes("openstack"))
 
     def up(self, *arguments, ok=True):
         return self._operate("up", "--yes", "--skip-preview", *arguments, ok=ok)

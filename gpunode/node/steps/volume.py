@@ -1,12 +1,16 @@
-"""Mounts the data volume where the models go. It is formatted only when it is blank."""
+"""Mounts the data volume where the models go. It is formatted only when blank, and grown."""
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import os
 import re
+import shutil
+import struct
 from pathlib import Path
 
-from gpunode.node import Json, files, processes
+from gpunode.node import Json, files, packages, processes
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job, output_of
 
@@ -15,10 +19,48 @@ _FSTAB = Path("/etc/fstab")
 _OPTIONS = "defaults,nofail,x-gpunode"  # the last one marks our line
 _NOTHING_FOUND = 2
 _APPEAR_SECONDS = 120
+_UNUSED_END = 1 << 28  # ext4 leaves out a last block group that is too small
 
 
 def _folder(job: Job) -> Path:
     return job.layout.models(job.params.get("models_dir"))
+
+
+def _device(job: Job) -> str:
+    """The parameter may be a pattern. Empty if the disk is not there."""
+    found = [path for path in sorted(glob.glob(job.params["device"])) if "-part" not in path]
+    return found[0] if found else ""
+
+
+def _size(device: str) -> int:
+    # A SCSI disk learns of its new size only when told to look.
+    rescan = Path("/sys/class/block", Path(device).resolve().name, "device/rescan")
+    with contextlib.suppress(OSError):
+        rescan.write_text("1")
+    with open(device, "rb") as disk:
+        return disk.seek(0, os.SEEK_END)
+
+
+def _ext_size(device: str) -> int:
+    with open(device, "rb") as disk:
+        head = disk.read(2048)[1024:]
+    low, shift, high = (struct.unpack_from("<I", head, at)[0] for at in (0x4, 0x18, 0x150))
+    return int((high << 32 | low) << (10 + shift))
+
+
+def _grow_ext(job: Job, device: str, is_mounted: bool) -> None:
+    if _size(device) - _ext_size(device) < _UNUSED_END:
+        return
+    job.note(f"growing the file system on {device}")
+    if not is_mounted and job.attempt(["e2fsck", "-fp", device]).status > 1:
+        raise StepError(f"the file system on {device} is damaged; run e2fsck on it by hand")
+    job.run(["resize2fs", device], f"could not grow the file system on {device}")
+
+
+def _grow_xfs(job: Job, folder: Path) -> None:
+    if not shutil.which("xfs_growfs"):
+        packages.install(job, ["xfsprogs"])
+    job.run(["xfs_growfs", folder], f"could not grow the file system at {folder}")
 
 
 def _is_mounted(device: str, folder: Path) -> bool:
@@ -58,7 +100,7 @@ def _set_line(line: str | None) -> None:
 
 
 def check(job: Job) -> list[str]:
-    if not _is_mounted(job.params["device"], _folder(job)):
+    if not _is_mounted(_device(job), _folder(job)):
         return [f"the volume is not mounted at {_folder(job)}"]
     if job.remembered["line"] not in _FSTAB.read_text().splitlines():
         return [f"the volume is not in {_FSTAB}"]
@@ -66,11 +108,16 @@ def check(job: Job) -> list[str]:
 
 
 def apply(job: Job) -> Json:
-    device, folder = job.params["device"], _folder(job)
-    job.progress(f"waiting for {device}")
-    if not processes.wait_until(lambda: os.path.exists(device), _APPEAR_SECONDS):
-        raise StepError(f"{device} did not appear; check the volume in the cloud's console")
+    pattern, folder, size_gb = job.params["device"], _folder(job), job.params.get("size_gb", 0)
+    job.progress(f"waiting for {pattern}")
+    if not processes.wait_until(lambda: _device(job), _APPEAR_SECONDS):
+        raise StepError(f"{pattern} did not appear; check the volume in the cloud's console")
+    device = _device(job)
+    if not processes.wait_until(lambda: _size(device) >= size_gb << 30, _APPEAR_SECONDS):
+        raise StepError(f"{device} does not show its {size_gb} GB; reboot the node")
     found = _file_system(job, device)
+    if size_gb and found["TYPE"].startswith("ext"):
+        _grow_ext(job, device, _is_mounted(device, folder))
     if not _is_mounted(device, folder):
         if files.children(folder):
             raise StepError(
@@ -78,6 +125,8 @@ def apply(job: Job) -> Json:
             )
         folder.mkdir(parents=True, exist_ok=True)
         job.run(["mount", device, folder], f"could not mount {device}")
+    if size_gb and found["TYPE"] == "xfs":
+        _grow_xfs(job, folder)
     place = re.sub(r"[\s\\#]", lambda char: f"\\{ord(char[0]):03o}", str(folder), flags=re.ASCII)
     job.memory["line"] = f"UUID={found['UUID']} {place} {found['TYPE']} {_OPTIONS} 0 2"
     _set_line(job.memory["line"])
@@ -86,5 +135,5 @@ def apply(job: Job) -> Json:
 
 def remove(job: Job) -> None:
     _set_line(None)
-    if _is_mounted(job.params["device"], _folder(job)):
+    if _is_mounted(_device(job), _folder(job)):
         job.run(["umount", "--lazy", _folder(job)], "could not unmount the volume")

@@ -1,0 +1,103 @@
+"""A server on OpenStack, with what it attaches, and what it shares with the stack's others."""
+
+import pulumi
+
+from components import openstack
+from components.errors import plainly
+from components.machines.base import Commons, Machine
+from components.openstack.site import Site, connect, site_name
+from components.settled import settled_now
+from gpunode.clouds.forecast import UNKNOWN_TOKEN
+from gpunode.clouds.openstack.survey import volume_wishes
+from gpunode.clouds.openstack.volumes import Wish
+from gpunode.node import Json
+from gpunode.plan.firewall import ssh_rules
+from gpunode.plan.nodes import NodePlan
+from gpunode.plan.rental import Rental
+
+
+def _site(rental: Rental, commons: Commons) -> Site:
+    # Adopting needs ids as plain values, so the program waits for the token that marks them.
+    token = settled_now(commons.cleared_token) or UNKNOWN_TOKEN
+    return commons.shared(
+        ("site", site_name(connect(rental.place))),
+        lambda: Site(
+            **rental.place, token=token, opts=pulumi.ResourceOptions(parent=commons.fleet)
+        ),
+    )
+
+
+def _network(machine: Json, site: Site, commons: Commons) -> openstack.Network:
+    existing, outside = machine.get("network"), None
+    if existing:
+        name = f"{site.name}/network-{site.survey.catalog.network(existing)['id'][:8]}"
+    else:
+        outside = (site.survey.external_network(machine.get("external_network")) or {}).get("id")
+        name = f"{site.name}/to-{(outside or 'nowhere')[:8]}"
+    return commons.shared(
+        name,
+        lambda: openstack.Network(
+            name,
+            site,
+            existing=existing,
+            external_network=outside,
+            dns=machine["dns"],
+            opts=pulumi.ResourceOptions(parent=site),
+        ),
+    )
+
+
+def _volume_keys(wish: Wish) -> Json:
+    keys = {"volume_name": wish.plan.name, "volume_type": wish.volume_type, "zone": wish.zone}
+    return {**keys, "size_gb": wish.plan.size_gb, "keep": wish.plan.keep}
+
+
+@plainly()
+def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
+    assert plan.rental
+    rental, machine, node = plan.rental, plan.rental.machine, plan.name
+    site = _site(rental, commons)
+    in_site, inside = pulumi.ResourceOptions(parent=site), pulumi.ResourceOptions(parent=parent)
+    name = f"{site.name}/key"
+    keypair = commons.shared(
+        name, lambda: openstack.Keypair(name, site, commons.public_key, in_site)
+    )
+    name, rules = f"{site.name}/group-{plan.group}", ssh_rules(commons.allow_from)
+    group = commons.shared(name, lambda: openstack.SecurityGroup(name, site, rules, opts=in_site))
+    network = _network(machine, site, commons)
+    port = openstack.Port(
+        f"{node}/port", site, network, group, port_security=machine["port_security"], opts=inside
+    )
+    address = None
+    if wanted := machine["public_ip"]:
+        address = openstack.FloatingIp(
+            f"{node}/address",
+            site,
+            port,
+            existing=wanted if isinstance(wanted, str) else None,
+            external_network=machine.get("external_network"),
+            opts=inside,
+        )
+    boot, data = volume_wishes(rental)
+    return openstack.Server(
+        f"{node}/server",
+        site,
+        rental,
+        port=port,
+        boot_volume=openstack.BootVolume(
+            boot.owner,
+            site,
+            image=boot.image,
+            snapshot=boot.snapshot,
+            **_volume_keys(boot),
+            opts=inside,
+        ),
+        data_volume=openstack.DataVolume(data.owner, site, **_volume_keys(data), opts=inside)
+        if data
+        else None,
+        keypair=keypair,
+        private_key=commons.private_key,
+        floating_ip=address,
+        obstacle=commons.obstacle(plan.group),
+        opts=inside,
+    ).machine

@@ -1,0 +1,78 @@
+"""Who may reach a group's servers. Nothing else may, and they may reach anything."""
+
+from collections.abc import Sequence
+
+import pulumi
+from pulumi_openstack import networking
+
+from components.errors import plainly
+from components.openstack.site import Site
+from gpunode.node import Json
+from gpunode.plan import firewall
+from gpunode.plan.firewall import Rule
+
+_PEERS = Rule("any", "its own servers", 1, 65535)
+
+
+def _as_rule(found: Json) -> Rule:
+    if found["remote_group_id"] == found["security_group_id"] and not found["protocol"]:
+        return _PEERS
+    anywhere = "::/0" if found["ethertype"] == "IPv6" else "0.0.0.0/0"
+    source = found["remote_group_id"] or found["remote_ip_prefix"] or anywhere
+    ports = (found["port_range_min"], found["port_range_max"])
+    return firewall.rule(found["protocol"] or "any", source, *ports)
+
+
+class SecurityGroup(pulumi.ComponentResource):
+    """`rules` come from `gpunode.plan.firewall`. With `peers`, its servers reach each other."""
+
+    @plainly()
+    def __init__(
+        self,
+        name: str,
+        site: Site,
+        rules: Sequence[Rule],
+        *,
+        peers: bool = False,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("gpunode:openstack:SecurityGroup", name, None, opts)
+        self.id: pulumi.Output[str] | None = None  # None on a cloud that has no groups
+        self.rules: list[networking.SecGroupRule] = []
+        if "security-group" in site.survey.catalog.extensions:
+            self._make(name, site, [*dict.fromkeys(rules), *([_PEERS] if peers else [])])
+        self.register_outputs({"id": self.id})
+
+    def _make(self, name: str, site: Site, wanted: list[Rule]) -> None:
+        found = site.survey.find("security_groups", (name,))
+        group = networking.SecGroup(
+            name,
+            name=site.cloud_name(name),
+            description=site.description(name),
+            opts=site.options(self, found, site.claim),
+        )
+        self.id = group.id
+        entries = found["security_group_rules"] if found else []
+        there = {_as_rule(entry): entry for entry in entries if entry["direction"] == "ingress"}
+        for rule, entry in there.items():
+            if rule not in wanted and entry["description"] != site.description(name):
+                pulumi.warn(
+                    f"{name}: someone also opened {rule}; delete the rule {entry['id']}", self
+                )
+        for rule in wanted:
+            match: Json = {"remote_group_id": group.id}
+            if rule != _PEERS:
+                match = {"protocol": rule.protocol, "remote_ip_prefix": rule.network}
+                match |= {"port_range_min": rule.first_port, "port_range_max": rule.last_port}
+            options = site.options(self, there.get(rule), ignore_changes=["description"])
+            self.rules.append(
+                networking.SecGroupRule(
+                    f"{name}/{rule}".replace("::", ":0:"),  # a URN's separator
+                    description=site.description(name),
+                    security_group_id=group.id,
+                    direction="ingress",
+                    ethertype="IPv6" if ":" in rule.network else "IPv4",
+                    **match,
+                    opts=options,
+                )
+            )

@@ -1,0 +1,40 @@
+"""The disks of a stack's rented nodes. It is a resource only so that a preview can name a loss."""
+
+from collections.abc import Mapping, Sequence
+
+import pulumi
+
+from dynamic_providers import runtime
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.resource import StoredResource
+from gpunode.node import Json
+
+
+class DisksLifecycle(Lifecycle):
+    COMPARED = ("disks",)
+
+    def check(self, olds: Json, news: Json) -> None:
+        for identity, disk in olds.get("disks", {}).items():
+            if identity not in news["disks"] and not disk["keep"]:
+                runtime.Row(news).warn_untitled(
+                    f"{disk['node']}: this change deletes {disk['title']}, and its data is lost"
+                )
+
+    def create(self, news: Json) -> Json:
+        return {}
+
+
+LIFECYCLE = DisksLifecycle()
+
+
+class Disks(StoredResource, module="gpunode", name="Disks"):
+    def __init__(
+        self,
+        name: str,
+        disks: Mapping[str, Json],
+        machines: Sequence[pulumi.Input[str]],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        # After the machines, so that an `up` which fails early leaves the warnings standing.
+        inputs = {"disks": dict(disks), "context": {"machines": list(machines)}}
+        super().__init__(LIFECYCLE, name, name, inputs, opts)

@@ -1,0 +1,43 @@
+"""A stack's place in an OpenStack region. Deleting it sweeps what a killed `up` left there."""
+
+import pulumi
+
+from dynamic_providers import cloud, runtime
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.resource import StoredResource
+from gpunode.clouds.openstack import OpenStack, marks
+from gpunode.clouds.openstack.api import Api
+from gpunode.node import Json
+
+
+def api_of(props: Json) -> Api:
+    found = cloud.connect("openstack", props["place"])
+    assert isinstance(found, OpenStack)
+    found.expect_account(props["account"])
+    return found.api
+
+
+class SiteClaimLifecycle(Lifecycle):
+    COMPARED = ("place",)
+
+    def create(self, news: Json) -> Json:
+        return {}
+
+    def delete(self, olds: Json) -> None:
+        marks.sweep(api_of(olds), olds["token"], runtime.Row(olds))
+
+
+LIFECYCLE = SiteClaimLifecycle()
+
+
+class SiteClaim(StoredResource, module="gpunode", name="SiteClaim"):
+    def __init__(
+        self,
+        name: str,
+        place: Json,
+        account: str,
+        token: str,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        inputs = {"place": place, "account": account, "token": token, "context": {}}
+        super().__init__(LIFECYCLE, f"{name}/claim", f"{name}: claim", inputs, opts)

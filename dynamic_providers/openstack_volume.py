@@ -1,0 +1,55 @@
+"""The intent to have an OpenStack volume. It deletes the volume, or says that it stays.
+
+pulumi-openstack would keep one in silence, miss one that a killed `up` made, and fail the whole
+`destroy` over a snapshot.
+"""
+
+import pulumi
+
+from dynamic_providers import runtime
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.openstack_site import api_of
+from dynamic_providers.resource import StoredResource
+from gpunode.clouds.openstack import volumes
+from gpunode.node import Json
+from gpunode.plan.rental import PREFIX
+
+
+class VolumeClaimLifecycle(Lifecycle):
+    COMPARED = ("place", "keep")
+
+    def create(self, news: Json) -> Json:
+        return {}
+
+    def delete(self, olds: Json) -> None:
+        api, row = api_of(olds), runtime.Row(olds)
+        mark = volumes.owner_mark(olds["token"], olds["owner"], olds["name"])
+        for volume in volumes.all_volumes(api):
+            found = (volume["name"], volume["metadata"].get(PREFIX))
+            if found[1] != mark and found != (olds["name"], None):
+                continue  # another node may have adopted it
+            if olds["keep"]:
+                why = ""
+            elif found != (olds["name"], mark):
+                why = ", since its name or metadata was changed"
+            elif volumes.snapshots_of(api, volume["id"]):
+                why = ", since it has a snapshot"
+            else:
+                volumes.delete(api, volume["id"], row)
+                continue
+            row.warn(
+                f"{volume['name']} ({volume['size']} GB) is kept{why}, and goes on billing; "
+                f"gpunode audit --delete openstack:volume:{volume['id']} deletes it"
+            )
+
+
+LIFECYCLE = VolumeClaimLifecycle()
+
+
+class VolumeClaim(StoredResource, module="gpunode", name="VolumeClaim"):
+    def __init__(
+        self, name: str, site: Json, wish: volumes.Wish, opts: pulumi.ResourceOptions | None = None
+    ) -> None:
+        """`site` has the `place`, `account` and `token` of the site's claim."""
+        volume = {"owner": wish.owner, "name": wish.plan.name, "keep": wish.plan.keep}
+        super().__init__(LIFECYCLE, name, wish.owner, {**site, **volume, "context": {}}, opts)

@@ -1,0 +1,158 @@
+"""OpenStack behind the contract of all clouds. What a server attaches is made by components."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+
+from gpunode.clouds.base import Cloud, Disk, Extra, Instance, Offer, Report
+from gpunode.clouds.errors import CloudError, Gone
+from gpunode.clouds.openstack import marks, servers, vetting, volumes
+from gpunode.clouds.openstack.api import Api
+from gpunode.clouds.openstack.catalog import Catalog
+from gpunode.clouds.openstack.credentials import Credentials
+from gpunode.clouds.openstack.survey import Survey
+from gpunode.node import Json
+from gpunode.plan.rental import PREFIX, Order, Rental
+
+_SERIAL_LENGTH = 20  # virtio-blk cuts a volume's id to this
+
+
+class OpenStack(Cloud):
+    TITLE = "OpenStack"
+    TRIES = 2
+    LISTING_SECONDS = 9
+    SILENCE_MEANS_A_DUD = False
+    PLANTS_HOST_KEY = True
+    TELLS_PRICES = False
+    DISKS_OUTLIVE_MACHINES = True
+
+    def __init__(self, credentials: Credentials) -> None:
+        super().__init__()
+        self.credentials = credentials
+        self.api = Api(credentials)
+        self.catalog = Catalog(self.api)
+        self.survey = functools.cache(
+            lambda stack_token: Survey(self.api, self.catalog, marks.site_token(stack_token))
+        )
+
+    @staticmethod
+    def access(
+        environment: Mapping[str, str], configured: Callable[[str], str | None], place: Json
+    ) -> tuple[Hashable, ...]:
+        return (Credentials.find(environment, configured, place),)
+
+    def find_account(self) -> str:
+        return f"{self.api.scope.project} in {self.api.scope.region}"
+
+    def other_places(self, place: Json) -> list[Json]:
+        scope = self.api.scope
+        return [{**place, "region": region} for region in scope.regions if region != scope.region]
+
+    def list_instances(self) -> list[Instance]:
+        found = self.api.listed("compute", "/servers/detail", "servers", name=f"{PREFIX}-")
+        return [servers.instance(server) for server in found if server["status"] != "DELETED"]
+
+    def get(self, instance_id: str) -> Instance | None:
+        try:
+            found = servers.get(self.api, instance_id)
+        except Gone:
+            return None
+        return None if found.status == "DELETED" else found
+
+    def vet(self, rentals: list[Rental], stack_token: str) -> None:
+        vetting.vet(rentals, stack_token, self.instances(60), self.survey(stack_token))
+
+    def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
+        """Nova does not tell what is in stock, so this is only the flavor."""
+        flavor = self.catalog.flavor(rental.machine["flavor"])
+        text = f"{flavor['name']} in {self.api.scope.region}"
+        return [Offer(flavor["id"], text, rental.machine.get("usd_per_hour", 0), details=flavor)]
+
+    def rent(self, offer: Offer, order: Order) -> str:
+        zone = self.catalog.zone(order.machine.get("zone"))
+        return servers.create(self.api, order, offer.details, zone)
+
+    def start(self, instance: Instance) -> None:
+        servers.wake(self.api, instance)
+
+    def destroy(self, instance_id: str) -> None:
+        if servers.get(self.api, instance_id).status == "SOFT_DELETED":  # it holds its volumes
+            servers.act(self.api, instance_id, "forceDelete")
+        else:
+            self.api.call("compute", "DELETE", f"/servers/{instance_id}")
+
+    def price(self, instance: Instance) -> float:
+        stated = instance.details["metadata"].get(servers.PRICE, "")
+        is_number = stated.replace(".", "", 1).isdecimal()
+        return float(stated) if is_number and instance.status not in servers.SHELVED else 0
+
+    def user(self, instance: Instance) -> str:
+        return servers.USER
+
+    def routes(self, instance: Instance, order: Order) -> dict[str, str]:
+        return {"direct": f"{order.settings['address']}:22"}
+
+    def flaw(self, instance: Instance, order: Order) -> str | None:
+        if order.machine["spot"] and servers.PREEMPTIBLE not in instance.details["tags"]:
+            return "the cloud dropped its preemptible tag, so it would bill in full"
+        return None
+
+    def equip(self, instance: Instance, order: Order, report: Report) -> None:
+        server, path = instance.details, f"/servers/{instance.id}"
+        former = server["metadata"].get(servers.LABELS, "").split(",")
+        tags = sorted(set(server["tags"]).difference(former).union(servers.tags(order)))
+        try:
+            if tags != sorted(server["tags"]):
+                self.api.call("compute", "PUT", f"{path}/tags", json={"tags": tags})
+            if not (wanted := servers.metadata(order)).items() <= server["metadata"].items():
+                self.api.call("compute", "POST", f"{path}/metadata", json={"metadata": wanted})
+        except CloudError as error:
+            report.warn(f"its labels and price could not be recorded: {error}")
+        for volume_id in self._detached(instance, order):
+            report.note(f"attaching the volume {volume_id}")
+            body = {"volumeAttachment": {"volumeId": volume_id}}
+            self.api.call("compute", "POST", f"{path}/os-volume_attachments", json=body)
+        self.instances()  # so that no list from before these changes is used
+
+    def _detached(self, instance: Instance, order: Order) -> list[str]:
+        there = {v["id"] for v in instance.details["os-extended-volumes:volumes_attached"]}
+        return [volume_id for volume_id in servers.volume_ids(order) if volume_id not in there]
+
+    def lacks(self, instance: Instance, order: Order) -> list[str]:
+        return [f"the volume {i} is not attached" for i in self._detached(instance, order)]
+
+    def attach_disk(self, instance_id: str, order: Order, report: Report) -> str:
+        """It came with the server. Its name there depends on the bus."""
+        return f"/dev/disk/by-id/*{order.attached['data'][:_SERIAL_LENGTH]}*"
+
+    def disks(self) -> list[Disk]:
+        return [
+            Disk(volume["id"], volume["name"], volume["size"], 0, volumes.holder(volume))
+            for volume in volumes.all_volumes(self.api)
+            if PREFIX in volume["metadata"]
+        ]
+
+    def delete_disk(self, disk_id: str, report: Report) -> None:
+        volumes.delete(self.api, disk_id, report)
+
+    def extras(self) -> list[Extra]:
+        counts: dict[str, Counter[str]] = {}
+        stacks: dict[str, str] = {}
+        for kind in marks.SWEPT:
+            for mark in filter(None, map(marks.read, marks.marked(self.api, kind))):
+                counts.setdefault(mark.token, Counter())[kind] += 1
+                stacks[mark.token] = mark.stack
+        return [
+            Extra(
+                f"{token}-{self.api.scope.region}",
+                token,
+                stacks[token],
+                f"floating IPs: {found['floatingips']}, routers: {found['routers']}",
+            )
+            for token, found in counts.items()
+        ]
+
+    def delete_extra(self, extra: Extra, report: Report) -> None:
+        if holders := {p["device_id"] for p in marks.marked(self.api, "ports", extra.token)} - {""}:
+            raise CloudError(f"the servers {', '.join(sorted(holders))} use it; delete them too")
+        marks.sweep(self.api, extra.token, report)
