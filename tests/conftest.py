@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from tests.support import openstack
 from tests.support.downloads import Downloads
-from tests.support.hosts import BRIDGE, Hosts, rig
+from tests.support.hosts import BRIDGE, Hosts, network
 from tests.support.stacks import Stack
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -20,10 +20,8 @@ def rig_image():
         if os.environ.get("CI"):
             pytest.fail("in CI the tests must run as root, for their hosts")
         pytest.skip("needs root, to start hosts with systemd-nspawn")
-    rig("image")
-    rig("down")  # what a killed run left
-    yield
-    rig("down")
+    with network():
+        yield
 
 
 @pytest.fixture(scope="session")

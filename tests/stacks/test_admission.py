@@ -3,7 +3,7 @@
 import json
 
 from tests.support.hosts import BRIDGE
-from tests.support.stacks import AWKWARD, Stack, eventually
+from tests.support.stacks import AWKWARD, PROJECT, Stack, eventually
 
 NOTE = {"note": {"run": "echo made >~/note", "check": "test -f ~/note", "remove": "rm ~/note"}}
 
@@ -97,7 +97,7 @@ def test_a_host_belongs_to_one_stack(stack, hosts, tmp_path):
     stack.configure(groups).up()
     with Stack(tmp_path / "other", name="other") as other:
         failed = other.configure(groups).up(ok=False)
-        assert "the host is the node gpu of the stack gpunode/test" in failed.text
+        assert f"the host is the node gpu of the stack {PROJECT}/test" in failed.text
         other.destroy()
     assert stack.preview().changes == {}
 

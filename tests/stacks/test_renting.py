@@ -276,8 +276,10 @@ def test_a_container_is_on_loopback_gets_its_gpus_and_is_started_again(stack, ri
         stack.configure({"chat": {"machine": machine, "steps": STEPS}}).up()
         [container] = daemon.machines()
         assert daemon.run("port", container).startswith("22/tcp -> 127.0.0.1:")
+        absent = {"machine": machine | {"image": "127.0.0.1:1/absent"}}
+        assert "the old machine is kept" in stack.configure({"chat": absent}).up(ok=False).text
         daemon.run("stop", container)
-        stack.up()
+        stack.configure({"chat": {"machine": machine, "steps": STEPS}}).up()
         assert (daemon.machines(), note(stack)) == ([container], ["made"])
 
         daemon.run("stop", container)

@@ -1,5 +1,7 @@
 """Real engines and models, fetched once and packed as their makers publish them."""
 
+import contextlib
+import fcntl
 import functools
 import io
 import os
@@ -40,6 +42,15 @@ def run(*command, **options):
     return done.stdout
 
 
+@contextlib.contextmanager
+def alone(name):
+    """Keeps the other workers waiting."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name.replace('/', '-')}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def cached(name):
     """The function fills a path. What an interrupted run leaves there is made again."""
 
@@ -48,11 +59,12 @@ def cached(name):
         def get(*arguments):
             path = CACHE / name.format(*arguments)
             done = path.with_name(f"{path.name}.done")
-            if not done.exists():
-                shutil.rmtree(path, ignore_errors=True)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                make(*arguments, path)
-                done.touch()
+            with alone(name.format(*arguments)):
+                if not done.exists():
+                    shutil.rmtree(path, ignore_errors=True)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    make(*arguments, path)
+                    done.touch()
             return path
 
         return get
@@ -64,7 +76,8 @@ def cached(name):
 def conda(name, path):
     command = ["micromamba", "create", "-qy", "-p", path, "--override-channels", "-c"]
     env = {**os.environ, "MAMBA_ROOT_PREFIX": str(CACHE / "conda")}
-    run(*command, "conda-forge", _PACKAGES[name], env=env)
+    with alone("micromamba"):
+        run(*command, "conda-forge", _PACKAGES[name], env=env)
 
 
 @cached("hub/{}")

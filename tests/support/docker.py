@@ -47,8 +47,9 @@ class Daemon:
 
 @contextlib.contextmanager
 def daemon():
-    if not shutil.which("dockerd"):  # like the hosts' rig, which installs its own tools
-        assets.run("apt-get", "-qq", "install", "--no-install-recommends", "docker.io")
+    with assets.alone("apt"):  # like the hosts' rig, which installs its own tools
+        if not shutil.which("dockerd"):
+            assets.run("apt-get", "-qq", "install", "--no-install-recommends", "docker.io")
     subprocess.run(["ip", "link", "del", _BRIDGE], capture_output=True)  # left by a killed run
     assets.run("ip", "link", "add", _BRIDGE, "up", "type", "bridge")
     assets.run("ip", "address", "add", f"{GATEWAY}/24", "dev", _BRIDGE)

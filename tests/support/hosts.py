@@ -1,5 +1,6 @@
 """Throw-away hosts from tests/rigs/systemd-host. They need root."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -7,17 +8,35 @@ from pathlib import Path
 
 from gpunode.remote import keys
 from tests.support import assets
-from tests.support.stacks import eventually
+from tests.support.stacks import WORKER, eventually
 
 _RIG = Path(__file__).parent.parent / "rigs" / "systemd-host"
-FOLDER = assets.CACHE / "hosts"
-NET = os.environ.get("SYSTEMD_HOST_NET", "77")
+NET = str(int(os.environ.get("SYSTEMD_HOST_NET", "77")) + WORKER)
+FOLDER = assets.CACHE / f"hosts-{NET}"
 BRIDGE = f"10.{NET}.0.1"  # this machine, as the hosts see it
 _numbers = itertools.cycle(range(2, 200))
 
 
-def rig(command, *arguments, **options):
-    return assets.run(_RIG, command, FOLDER, *arguments, **options)
+def rig(command, *arguments, env=None):
+    env = {**os.environ, "SYSTEMD_HOST_NET": NET, **(env or {})}
+    return assets.run(_RIG, command, FOLDER, *arguments, env=env)
+
+
+@contextlib.contextmanager
+def network():
+    """This worker's own, with the image that all workers share."""
+    shared = assets.CACHE / "hosts"
+    with assets.alone("apt"):
+        assets.run(_RIG, "image", shared)
+    FOLDER.mkdir(exist_ok=True)
+    if not (FOLDER / "image").exists():
+        (FOLDER / "image").symlink_to(shared / "image")
+    rig("down")  # what a killed run left
+    # The bridge comes and goes with the hosts, and a call to its address must never leave.
+    assets.run("ip", "address", "replace", f"{BRIDGE}/32", "dev", "lo")
+    yield
+    rig("down")
+    assets.run("ip", "address", "del", f"{BRIDGE}/32", "dev", "lo")
 
 
 class Host:
@@ -26,7 +45,7 @@ class Host:
         self.name = f"{kind}{self.number}"
         self.ip, self.inner_ip = f"127.{NET}.0.{self.number}", f"10.{NET}.0.{self.number}"
         start = "start-container" if kind == "container" else "start"
-        env = os.environ | {"SYSTEMD_HOST_DISK": str(root_disk)}
+        env = {"SYSTEMD_HOST_DISK": str(root_disk)}
         self.address = rig(start, self.name, str(self.number), public_key, env=env).strip()
         self.root = FOLDER / "hosts" / self.name / "root"
         if kind != "container":
@@ -54,10 +73,7 @@ class Host:
         return {line.split()[4] for line in self.run("ss -Hltun").splitlines()}
 
     def reboot(self):
-        started = "cut -d' ' -f22 /proc/1/stat"
-        before = self.run(started)
-        self.succeeds("kill -INT 1" if self.kind == "container" else "systemctl reboot")
-        eventually(lambda: self.succeeds(f"[ $({started}) != {before} ] && ss -Hltn | grep -q :22"))
+        rig("reboot", self.name)
 
     def block_ssh(self, blocked):
         """From outside, as a cloud's firewall does."""

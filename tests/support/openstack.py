@@ -33,7 +33,8 @@ def connect(clouds_file, name):
 def control_plane():
     """Yields its clouds.yaml."""
     folder = assets.CACHE / f"openstack-{NET}"
-    assets.run(_RIG, "install")
+    with assets.alone("apt"):
+        assets.run(_RIG, "install")
     assets.run(_RIG, "stop", folder)  # what a killed run left
     shutil.rmtree(folder, ignore_errors=True)
     settings = {"RIG_PORT": str(15000 + 10 * int(NET)), "RIG_EXTERNAL": f"127.{NET}.20"}

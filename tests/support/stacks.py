@@ -17,6 +17,8 @@ from gpunode.node import processes
 from gpunode.spec.outputs import Outputs
 
 REPOSITORY = Path(__file__).parent.parent.parent
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PROJECT = f"gpunode{WORKER or ''}"  # loopback ports follow from it, and workers share those
 NOWHERE = "http://127.0.0.1:1"
 AWKWARD = 'it\'s "$(touch pwned)" `id` 100% %h {env.HOME} {} [a]* \\ ; # é'
 ONE_THREAD = ["-t", "1"]  # on busy cores llama.cpp is faster so
@@ -60,6 +62,7 @@ class Stack:
         self.printed = ""  # by every command so far
         (folder / "backend").mkdir(parents=True)
         project = yaml.safe_load((REPOSITORY / "Pulumi.yaml").read_text())
+        project["name"] = PROJECT
         project["runtime"]["options"]["virtualenv"] = sys.prefix
         (folder / "Pulumi.yaml").write_text(yaml.safe_dump(project))
         shutil.copy(REPOSITORY / "__main__.py", folder)

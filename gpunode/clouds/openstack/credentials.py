@@ -95,7 +95,6 @@ class Credentials:
         from keystoneauth1.exceptions import ClientException
         from openstack.config import OpenStackConfig
         from openstack.exceptions import SDKException
-        from yaml import YAMLError
 
         auth = {setting.option: value for setting, value in self.values if setting in _LOGIN}
         options: dict[str, Any] = {s.option: value for s, value in self.values if s in _TRANSPORT}
@@ -115,8 +114,6 @@ class Credentials:
                 auth = {k: v for k, v in auth.items() if not k.startswith(("project_", "domain_"))}
             config = OpenStackConfig(load_yaml_config=False, load_envvars=False)
             return config.get_one(auth_type=kind, auth=auth, **options)
-        except YAMLError:  # its text would quote the file
-            raise BadKey("clouds.yaml is not valid YAML; correct it") from None
         except (SDKException, ClientException, TypeError, OSError) as error:
             raise BadKey(
                 f"OpenStack's credentials cannot be used ({error}); correct them"
@@ -127,7 +124,8 @@ class Credentials:
         if name not in (names := config.get_cloud_names()):
             known = [other for other in names if other != "defaults"]
             where = os.path.basename(self.file or "clouds.yaml")
-            raise BadKey(f"{where} has no cloud {name}; {suggestion(name, known)}")
+            fix = suggestion(name, known) if known else "check that it exists and is valid YAML"
+            raise BadKey(f"{where} has no cloud {name}; {fix}")
         # The file that a console offers lacks the password.
         if password and not config.cloud_config["clouds"][name].get("auth", {}).get("password"):
             options = {**options, "auth": {"password": password}}

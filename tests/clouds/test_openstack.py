@@ -1,0 +1,95 @@
+"""Look-ups and refusals against the real control plane, without Pulumi or hosts."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from dynamic_providers import cloud as provider
+from gpunode.clouds.errors import CloudError, Unfit
+from gpunode.clouds.forecast import forecast
+from gpunode.plan.rental import Order
+from gpunode.remote import keys
+from tests.support import nodes
+from tests.support.openstack import IMAGE, Project
+from tests.support.plans import plan
+from tests.support.stacks import eventually
+
+
+@pytest.fixture
+def project(control_plane, tmp_path):
+    with Project(control_plane, tmp_path) as made, mock.patch.dict(os.environ, made.environment):
+        yield made
+
+
+def rentals(count=1, **machine):
+    group = {"machine": {"provider": "openstack", "flavor": "gpu.1x", **machine}, "count": count}
+    return [node.rental for node in plan({"g": group}).nodes]
+
+
+def vet(**keys):
+    nodes.new_process()
+    forecast(rentals(**keys), None, provider.connect)
+
+
+def test_unknown_names_are_refused_with_the_nearest(project):
+    vet(flavor="GPU.1X", image=IMAGE.lower(), volume_type="fast", zone="rig-1a", region="rig-1")
+    cases = {
+        f"no image Ubuntu 24.04 LTS GPU Driver; did you mean {IMAGE}": {
+            "image": "Ubuntu 24.04 LTS GPU Driver"
+        },
+        "no volume type fast.rig1b; did you mean fast.rig-1a": {"volume_type": "fast.rig1b"},
+        "no zone rig-1b; did you mean rig-1a": {"zone": "rig-1b"},
+        "no region rig-2; did you mean rig-1": {"region": "rig-2"},
+        "no network x; it has external-network": {"network": "x"},
+        "has no floating IP 192.0.2.1": {"public_ip": "192.0.2.1"},
+        "needs 5 GB; raise disk_gb": {"disk_gb": 4},
+    }
+    for said, machine in cases.items():
+        with pytest.raises(Unfit, match=rf"groups\.g\.machine: .*{said}"):
+            vet(**machine)
+
+
+def test_several_external_networks_are_asked_about(project):
+    second = project.admin.network.create_network(name="second", is_router_external=True)
+    try:
+        with pytest.raises(Unfit, match="external-network, second; write one as external_network"):
+            vet()
+        vet(external_network="second")
+    finally:
+        project.admin.network.delete_network(second)
+
+
+def test_quotas_are_held_against_all_nodes_together(project):
+    vet(count=10)
+    project.admin.network.update_quota(project.id, floating_ips=1)
+    said = "servers: 11 more needed, 10 free, volumes: 11 .* floating IPs: 11 more needed, 1 free"
+    with pytest.raises(Unfit, match=said):
+        vet(count=11)
+
+
+def test_novas_and_neutrons_own_refusals(project):
+    own, pair = project.own, keys.generate()
+    network = own.network.create_network()
+    own.network.create_subnet(network_id=network.id, cidr="10.9.0.0/24", ip_version=4)
+    boot = own.block_storage.create_volume(size=5, image_id=own.image.find_image(IMAGE).id)
+    eventually(lambda: project.volumes()[0].status == "available")
+    own.compute.create_keypair(name="key", public_key=pair.public)
+    order = Order(
+        **rentals()[0].model_dump(),
+        token="0" * 12,
+        private_key=pair.private,
+        attached={"port": own.network.create_port(network_id=network.id).id, "boot": boot.id},
+        settings={"key_name": "key"},
+    )
+    cloud = provider.connect("openstack")
+    project.admin.set_compute_quotas(project.id, cores=0)
+    with pytest.raises(CloudError, match=r"quota is spent \(Quota exceeded for cores"):
+        cloud.rent(cloud.offers(order)[0], order)
+    assert project.servers() == []
+
+    project.admin.network.update_quota(project.id, routers=0)
+    with pytest.raises(CloudError, match="quota is spent"):
+        cloud.api.call("network", "POST", "/routers", json={"router": {}})
+    with pytest.raises(CloudError, match="has no right to do that"):
+        cloud.api.call("network", "POST", "/networks", json={"network": {"shared": True}})

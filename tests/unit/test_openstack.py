@@ -1,0 +1,107 @@
+"""What needs no control plane: the spec, credentials, and the wording of refusals."""
+
+import json
+
+import pytest
+
+from gpunode.clouds.errors import BadKey, Gone, NoKey, NoMoney, NotYet, Unfit, Unsure
+from gpunode.clouds.openstack.catalog import Catalog
+from gpunode.clouds.openstack.credentials import Credentials
+from gpunode.clouds.openstack.refusals import explain_plugin_error, refusal
+from gpunode.spec.problems import SpecError
+from tests.support.plans import plan
+
+MACHINE = {"provider": "OpenStack", "flavor": "gpu.1x"}
+
+
+def rental(machine=None, **group):
+    return plan({"g": {"machine": MACHINE | (machine or {}), **group}}).nodes[0].rental
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "kind", "said"),
+    [
+        (401, {"error": {"message": "Log in."}}, BadKey, "refuses the credentials (Log in)"),
+        (402, "<h1>Payment Required</h1>", NoMoney, "no money left (Payment Required)"),
+        (403, {"forbidden": {"message": "Policy doesn't allow it."}}, None, "has no right"),
+        (403, {"forbidden": {"message": "Quota exceeded for cores"}}, None, "quota is spent"),
+        (409, {"NeutronError": {"type": "OverQuota", "message": "x"}}, None, "quota is spent"),
+        (413, {"overLimit": {"message": "VolumeLimitExceeded"}}, None, "quota is spent"),
+        (409, {"conflictingRequest": {"message": "busy"}}, NotYet, "cannot do that now (busy)"),
+        (404, {"itemNotFound": {"message": "no such server"}}, Gone, "no such server"),
+        (404, {"NeutronError": {"type": "PortNotFound", "message": "x"}}, Gone, "x"),
+        (404, "<html>nginx</html>", Unsure, "HTTP 404"),
+        (503, "", Unsure, "no reason is given"),
+    ],
+)
+def test_each_refusal_has_its_own_message(status, body, kind, said):
+    text = body if isinstance(body, str) else json.dumps(body)
+    error = refusal(status, text)
+    assert said in error.message and isinstance(error, kind or Exception)
+    in_plugin = f"Expected HTTP response code [202] when accessing [POST x], but got {status} instead: {text}"
+    assert explain_plugin_error(in_plugin) == (
+        error.message if status in (402, 403, 409, 413) else None
+    )
+
+
+@pytest.mark.parametrize(
+    ("groups", "keys", "said"),
+    [
+        ({"g": {"machine": "openstack"}}, {}, "machine.flavor: is missing"),
+        ({"g": {"machine": MACHINE | {"public_ip": "1.2.3"}}}, {}, "write true, false, or a"),
+        ({"g": {"machine": MACHINE | {"public_ip": "192.0.2.1"}, "count": 2}}, {}, "one address"),
+        ({n: {"machine": MACHINE | {"public_ip": "192.0.2.1"}} for n in "ab"}, {}, "of a-0"),
+        ({"a": {"machine": MACHINE}, "b": {"machine": MACHINE | {"dns": []}}}, {}, "that of a"),
+        ({"g": {"machine": MACHINE | {"max_usd_per_hour": 1}}}, {}, "add usd_per_hour"),
+        ({"g": {"machine": MACHINE}}, {"max_usd_per_hour": 1}, "usd_per_hour: is missing"),
+        ({"g": {"machine": MACHINE | {"public_ip": "no"}}}, {}, "allow_from: is missing"),
+    ],
+)
+def test_bad_machines_are_refused(groups, keys, said):
+    with pytest.raises(SpecError, match=said):
+        plan(groups, **keys)
+
+
+def test_only_what_a_boot_volume_was_made_for_makes_another():
+    usual = rental().boot_volume.name
+    for keys in ({"flavor": "x"}, {"snapshot": "s"}, {"disk_gb": 99}, {"volume_type": "t"}):
+        assert rental(keys).boot_volume.name == usual
+    others = [rental({"image": "i"}), rental({"zone": "z"}), rental(volume={"size_gb": 1})]
+    assert len({usual, *(other.boot_volume.name for other in others)}) == 4
+
+
+def test_where_credentials_come_from(tmp_path):
+    def found(environment, keys=None, **place):
+        region = Credentials.find(environment, (keys or {}).get, place).for_sdk()
+        return region.get_auth_args(), region.get_region_name()
+
+    entries = {n: {"auth": {"auth_url": "http://127.0.0.1:1", "username": n}} for n in "abc"}
+    (path := tmp_path / "clouds.yaml").write_text(json.dumps({"clouds": entries}))
+    named = {"OS_CLIENT_CONFIG_FILE": str(path), "OS_CLOUD": "a", "OS_PASSWORD": "p"}
+    named |= {"OS_USERNAME": "other", "OS_REGION_NAME": "one"}
+    auth, region = found(named)
+    assert (auth["username"], auth["password"], region) == ("a", "p", "one")
+    assert found(named, {"openstack:cloud": "b"})[0]["username"] == "b"
+    auth, region = found(named, {"openstack:cloud": "b"}, cloud="c", region="two")
+    assert (auth["username"], region) == ("c", "two")
+    auth, _ = found(named | {"OS_CLOUD": ""}, {"openstack:authUrl": "x", "openstack:password": "q"})
+    assert (auth["username"], auth["password"]) == ("other", "q")
+
+    with pytest.raises(NoKey):
+        found({})
+    with pytest.raises(BadKey, match="has no cloud d; use one of: a, b, c"):
+        found(named, cloud="d")
+    path.write_text("clouds: {password: [hidden")
+    with pytest.raises(BadKey, match="has no cloud a; check that it exists and is valid YAML"):
+        found(named)
+
+
+def test_the_default_image_has_the_newest_driver():
+    catalog = Catalog(None)
+    names = ["Ubuntu 24.04 LTS 64-bit", "Ubuntu 22.04 LTS 64-bit GPU Driver 590"]
+    names += [f"Ubuntu 24.04 LTS 64-bit GPU Driver {end}" for end in ("535", "580", "580 Docker")]
+    catalog._images = [{"id": name, "name": name, "created_at": "2026"} for name in names]
+    assert catalog.image(None)["name"] == names[3]
+    del catalog._images[2:], catalog._images[0]
+    with pytest.raises(Unfit, match="write one as image"):
+        catalog.image(None)
