@@ -52,8 +52,11 @@ class SecurityGroup(pulumi.ComponentResource):
             opts=site.options(self, found, site.claim),
         )
         self.id = group.id
-        entries = found["security_group_rules"] if found else []
-        there = {_as_rule(entry): entry for entry in entries if entry["direction"] == "ingress"}
+        there: dict[Rule, Json] = {}
+        if found:
+            query = {"security_group_id": found["id"], "direction": "ingress"}
+            entries = site.survey.api.in_neutron("security_group_rules", **query)
+            there = {_as_rule(entry): entry for entry in entries}
         for rule, entry in there.items():
             if rule not in wanted and entry["description"] != site.description(name):
                 pulumi.warn(

@@ -23,6 +23,11 @@ def group(machine=None, **keys):
     return {"machine": {"provider": "openstack", "flavor": "gpu.1x", **(machine or {})}, **keys}
 
 
+def node(stack):
+    """Without its hostname, which the rig gives anew at each boot."""
+    return stack.outputs().nodes["chat-0"].model_copy(update={"hostname": None})
+
+
 def changed(run):
     return set(run.changes) | set(run.plugin_changes)
 
@@ -37,7 +42,7 @@ def test_a_model_is_downloaded_once_for_all_of_a_nodes_servers(stack, cloud, dow
         with stack.tunnel():
             assert "Paris" in answer(outputs.endpoint().url, outputs.api_key(), "smol")
         assert len(downloads.fetched("/cdn/test/smol/smol-Q8_0.gguf")) == 1
-        return outputs.nodes["chat-0"]
+        return node(stack)
 
     downloads.add_makers()
     assert "chat: $1.50 an hour (up $1.50)" in configure().preview().text
@@ -128,7 +133,7 @@ def test_volumes_grow_and_no_loss_is_unannounced(stack, cloud):
 
 def test_a_new_address_a_full_cloud_and_a_dead_server(stack, cloud, control_plane, tmp_path):
     stack.configure({"chat": group(steps={"note": "echo made >>~/note"})}).up()
-    before = stack.outputs().nodes["chat-0"]
+    before = node(stack)
     volumes = [volume.id for volume in cloud.volumes()]
 
     cloud.operator = "198.51.100.1"
@@ -137,7 +142,7 @@ def test_a_new_address_a_full_cloud_and_a_dead_server(stack, cloud, control_plan
     rules = {name.rpartition(" ")[2]: how for name, how in moved.plugin_changes.items()}
     assert rules == {"198.51.100.1/32": "create", "203.0.113.7/32": "delete"}
     assert moved.changes == {"chat-0": "update"}  # it logs in, since the refresh could not
-    assert stack.outputs().nodes["chat-0"] == before
+    assert node(stack) == before
 
     cloud.act("shelve", "SHELVED_OFFLOADED")
     (tmp_path / "other").mkdir()
@@ -155,11 +160,11 @@ def test_a_new_address_a_full_cloud_and_a_dead_server(stack, cloud, control_plan
     stack.up()
     cloud.act("os-stop", "SHUTOFF")
     stack.up()
-    assert stack.outputs().nodes["chat-0"] == before
+    assert node(stack) == before
 
     cloud.act("os-resetState", "ERROR", {"state": "error"})
     assert re.search(r"replacing \S+ on the same volumes: ERROR \(", stack.up().text)
-    after = stack.outputs().nodes["chat-0"]
+    after = node(stack)
     assert after.address == before.address and after.machine_id != before.machine_id
     assert [volume.id for volume in cloud.volumes()] == volumes
     assert stack.gpunode("ssh", "chat-0", "cat ~/note").split() == ["made"]

@@ -38,7 +38,7 @@ def test_each_refusal_has_its_own_message(status, body, kind, said):
     text = body if isinstance(body, str) else json.dumps(body)
     error = refusal(status, text)
     assert said in error.message and isinstance(error, kind or Exception)
-    in_plugin = f"Expected HTTP response code [202] when accessing [POST x], but got {status} instead: {text}"
+    in_plugin = f"Expected HTTP response code [202], but got {status} instead: {text}"
     assert explain_plugin_error(in_plugin) == (
         error.message if status in (402, 403, 409, 413) else None
     )

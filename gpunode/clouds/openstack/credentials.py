@@ -126,7 +126,10 @@ class Credentials:
             where = os.path.basename(self.file or "clouds.yaml")
             fix = suggestion(name, known) if known else "check that it exists and is valid YAML"
             raise BadKey(f"{where} has no cloud {name}; {fix}")
+        entry = config.cloud_config["clouds"][name]
+        if self.region:  # the SDK would refuse all but those that the entry names
+            entry["regions"] = [*entry.get("regions", []), self.region]
         # The file that a console offers lacks the password.
-        if password and not config.cloud_config["clouds"][name].get("auth", {}).get("password"):
+        if password and not entry.get("auth", {}).get("password"):
             options = {**options, "auth": {"password": password}}
         return config.get_one(name, **options)
