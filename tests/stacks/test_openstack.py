@@ -97,7 +97,7 @@ def test_volumes_grow_and_no_loss_is_unannounced(stack, cloud):
     assert cloud.host.run("cat /srv/models/note /root/note").split() == ["data", "system"]
     assert gigabytes() == 2
 
-    # Growing a mounted ext4 takes a capability that the tests may lack, so this part uses XFS.
+    # Without CAP_SYS_RESOURCE, that unmounted the ext4 for it. XFS needs no such thing.
     cloud.host.install("xfsprogs")
     cloud.host.run("umount /srv/models; mkfs.xfs -qf /dev/disk/by-id/virtio-*")
     [server] = cloud.servers()
@@ -331,7 +331,7 @@ def test_credentials_in_the_stack_are_encrypted_and_can_change(
     (tmp_path / "other").mkdir()
     with Project(control_plane, tmp_path / "other") as other:
         stack.environment |= {f"OS_{k.upper()}": v for k, v in other.entry["auth"].items()}
-        assert f"and the node is in {cloud.id}" in stack.preview(ok=False).text
+        assert f"and the node is in {cloud.id}" in stack.preview("--run-program", ok=False).text
     stack.environment |= {f"OS_{k.upper()}": v for k, v in cloud.entry["auth"].items()}
     assert changed(stack.up("--run-program")) == set()
     assert cloud.password not in stack.pulumi("stack", "export")

@@ -87,6 +87,12 @@ def test_where_credentials_come_from(tmp_path):
     auth, _ = found(named | {"OS_CLOUD": ""}, {"openstack:authUrl": "x", "openstack:password": "q"})
     assert (auth["username"], auth["password"]) == ("other", "q")
 
+    url = {"OS_AUTH_URL": "http://127.0.0.1:1/v3", "OS_PROJECT_NAME": "p", "OS_USERNAME": "u"}
+    assert found(url | {"OS_TOKEN": "t"})[0]["token"] == "t"
+    url |= {"OS_APPLICATION_CREDENTIAL_ID": "i", "OS_APPLICATION_CREDENTIAL_SECRET": "s"}
+    assert "project_name" not in found(url)[0]
+    with pytest.raises(BadKey, match="both a password and an application credential"):
+        found(url | {"OS_PASSWORD": "p"})
     with pytest.raises(NoKey):
         found({})
     with pytest.raises(BadKey, match="has no cloud d; use one of: a, b, c"):

@@ -54,10 +54,19 @@ def _clouds_file(path: str | None) -> "OpenStackConfig":
     return loader.OpenStackConfig(config_files=files, load_envvars=False)
 
 
-def _auth_type(auth: Mapping[str, str]) -> str:
-    if "application_credential_secret" in auth and "password" not in auth:
-        return "v3applicationcredential"
-    return "v3token" if "token" in auth and "password" not in auth else "password"
+def _login(given: dict[str, str]) -> Json:
+    """The kind of login, and those of the values that belong to it."""
+    if "application_credential_secret" in given:
+        if "password" in given:  # the plugin would mix the two
+            raise BadKey("OpenStack has both a password and an application credential; unset one")
+        kind, others = "v3applicationcredential", ["project_", "domain_", "default_", "token"]
+    elif "token" in given and "password" not in given:
+        kind, others = "v3token", ["user", "application_", "default_"]
+    else:
+        kind, others = "password", ["application_", "token"]
+        given = {"default_domain_id": "default", **given}
+    auth = {key: value for key, value in given.items() if not key.startswith(tuple(others))}
+    return {"auth_type": kind, "auth": auth}
 
 
 @dataclass(frozen=True)
@@ -107,13 +116,8 @@ class Credentials:
         try:
             if self.cloud:
                 return self._from_file(self.cloud, auth.get("password"), options)
-            kind = _auth_type(auth)
-            if kind == "password":
-                auth.setdefault("default_domain_id", "default")
-            elif kind == "v3applicationcredential":  # it has its own project
-                auth = {k: v for k, v in auth.items() if not k.startswith(("project_", "domain_"))}
             config = OpenStackConfig(load_yaml_config=False, load_envvars=False)
-            return config.get_one(auth_type=kind, auth=auth, **options)
+            return config.get_one(**_login(auth), **options)
         except (SDKException, ClientException, TypeError, OSError) as error:
             raise BadKey(
                 f"OpenStack's credentials cannot be used ({error}); correct them"

@@ -8,9 +8,10 @@ import os
 import re
 import shutil
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
-from gpunode.node import Json, files, packages, processes
+from gpunode.node import Json, files, packages, processes, services
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job, output_of
 
@@ -48,13 +49,30 @@ def _ext_size(device: str) -> int:
     return int((high << 32 | low) << (10 + shift))
 
 
-def _grow_ext(job: Job, device: str, is_mounted: bool) -> None:
+def _grow_ext(job: Job, device: str, folder: Path) -> None:
     if _size(device) - _ext_size(device) < _UNUSED_END:
         return
     job.note(f"growing the file system on {device}")
-    if not is_mounted and job.attempt(["e2fsck", "-fp", device]).status > 1:
-        raise StepError(f"the file system on {device} is damaged; run e2fsck on it by hand")
-    job.run(["resize2fs", device], f"could not grow the file system on {device}")
+    is_mounted = _is_mounted(device, folder)
+    if is_mounted and job.attempt(["resize2fs", device]).status == 0:
+        return
+    with _unmounted(job, device, folder) if is_mounted else contextlib.nullcontext():
+        if job.attempt(["e2fsck", "-fp", device]).status > 1:
+            raise StepError(f"the file system on {device} is damaged; run e2fsck on it by hand")
+        job.run(["resize2fs", device], f"could not grow the file system on {device}")
+
+
+@contextlib.contextmanager
+def _unmounted(job: Job, device: str, folder: Path) -> Iterator[None]:
+    job.warn("this system does not grow a mounted file system, so the engines are restarted")
+    manager = services.manager(job.layout)
+    with contextlib.ExitStack() as undo:
+        for name in filter(manager.pid, manager.names()):  # each holds a copy of the mount
+            manager.pause(name)
+            undo.callback(manager.restart, job, name)
+        job.run(["umount", folder], f"could not unmount {folder}; end what uses it")
+        undo.callback(job.run, ["mount", device, folder], f"could not mount {device}")
+        yield
 
 
 def _grow_xfs(job: Job, folder: Path) -> None:
@@ -117,7 +135,7 @@ def apply(job: Job) -> Json:
         raise StepError(f"{device} does not show its {size_gb} GB; reboot the node")
     found = _file_system(job, device)
     if size_gb and found["TYPE"].startswith("ext"):
-        _grow_ext(job, device, _is_mounted(device, folder))
+        _grow_ext(job, device, folder)
     if not _is_mounted(device, folder):
         if files.children(folder):
             raise StepError(
