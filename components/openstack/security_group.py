@@ -58,7 +58,7 @@ class SecurityGroup(pulumi.ComponentResource):
             entries = site.survey.api.in_neutron("security_group_rules", **query)
             there = {_as_rule(entry): entry for entry in entries}
         for rule, entry in there.items():
-            if rule not in wanted and entry["description"] != site.description(name):
+            if rule not in wanted and entry.get("description") != site.description(name):
                 pulumi.warn(
                     f"{name}: someone also opened {rule}; delete the rule {entry['id']}", self
                 )

@@ -138,7 +138,13 @@ def test_a_new_address_a_full_cloud_and_a_dead_server(stack, cloud, control_plan
 
     cloud.operator = "198.51.100.1"
     cloud.follow_now()
+    [ours] = (found for found in cloud.own.network.security_groups() if found.name != "default")
+    cloud.own.network.create_security_group_rule(
+        security_group_id=ours.id, direction="ingress", protocol="udp"
+    )
     moved = stack.configure(allow_from=[cloud.operator]).up()
+    assert re.findall("someone also opened (.*);", moved.text)[-1] == "udp/1-65535 from 0.0.0.0/0"
+    assert "someone also opened tcp" not in moved.text
     rules = {name.rpartition(" ")[2]: how for name, how in moved.plugin_changes.items()}
     assert rules == {"198.51.100.1/32": "create", "203.0.113.7/32": "delete"}
     assert moved.changes == {"chat-0": "update"}  # it logs in, since the refresh could not

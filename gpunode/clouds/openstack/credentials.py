@@ -56,15 +56,20 @@ def _clouds_file(path: str | None) -> "OpenStackConfig":
 
 def _login(given: dict[str, str]) -> Json:
     """The kind of login, and those of the values that belong to it."""
+    named = {key: given.pop(f"domain_{key}") for key in ("id", "name") if f"domain_{key}" in given}
+    usual = named or {"id": given.get("default_domain_id", "default")}
+    given.pop("default_domain_id", None)
+    for of in ("user", "project"):
+        if not any(key.startswith((f"{of}_domain_", f"{of}_id")) for key in given):
+            given |= {f"{of}_domain_{key}": value for key, value in usual.items()}
     if "application_credential_secret" in given:
         if "password" in given:  # the plugin would mix the two
             raise BadKey("OpenStack has both a password and an application credential; unset one")
-        kind, others = "v3applicationcredential", ["project_", "domain_", "default_", "token"]
+        kind, others = "v3applicationcredential", ["project_", "token"]
     elif "token" in given and "password" not in given:
-        kind, others = "v3token", ["user", "application_", "default_"]
+        kind, others = "v3token", ["user", "application_"]
     else:
         kind, others = "password", ["application_", "token"]
-        given = {"default_domain_id": "default", **given}
     auth = {key: value for key, value in given.items() if not key.startswith(tuple(others))}
     return {"auth_type": kind, "auth": auth}
 

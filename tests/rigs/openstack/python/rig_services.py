@@ -94,6 +94,8 @@ def glance():
 
 
 def neutron():
+    # First, or security group rules would not show their descriptions.
+    __import__("neutron.db.models.securitygroup")
     from neutron import server
 
     def run():
