@@ -82,7 +82,7 @@ class Project:
             self.admin.compute.delete_server(server["id"])
         for host in self._running.values():
             host.stop()
-        shutil.rmtree(FOLDER / "disks", ignore_errors=True)
+        shutil.rmtree(FOLDER / "disks" / self.id, ignore_errors=True)
         if self._failure:
             raise self._failure
 
@@ -203,7 +203,9 @@ class Project:
         )
 
     def _boot(self, server, volumes):
-        root = FOLDER / "disks" / next(volume.id for volume in volumes if volume.is_bootable)
+        root = (
+            FOLDER / "disks" / self.id / next(volume.id for volume in volumes if volume.is_bootable)
+        )
         has_served = root.exists()
         host = self.hosts.start(root_disk=root)
         for volume in (volume for volume in volumes if not volume.is_bootable):
