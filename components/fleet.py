@@ -8,8 +8,10 @@ from typing import Any
 import pulumi
 from pulumi.runtime import config, settings
 
+from components.cluster import Cluster
 from components.errors import plainly
 from components.machines import Commons
+from components.models import informed
 from components.node import GpuNode
 from components.pricing import Pricing
 from components.settings import all_keys
@@ -18,6 +20,7 @@ from dynamic_providers.api_key import ApiKey
 from dynamic_providers.disks import Disks
 from dynamic_providers.identity import Identity
 from gpunode.plan.fleet import FleetPlan, plan_fleet
+from gpunode.plan.nodes import NodePlan
 from gpunode.plan.setting import Setting
 from gpunode.spec.outputs import SCHEMA
 
@@ -32,6 +35,7 @@ class Fleet(pulumi.ComponentResource):
             plan = plan or _plan_from_config()
             allow_from = _resolved(plan.allow_from)
         super().__init__("gpunode:index:Fleet", name, None, opts)
+        plan = informed(plan, self)
         for warning in plan.warnings:
             pulumi.warn(warning, self)
         _mention_parallel_limit(plan)
@@ -50,7 +54,13 @@ class Fleet(pulumi.ComponentResource):
             identity.public_key,
             self,
         )
-        self.nodes = {node.name: GpuNode(node, commons, api_keys, inside) for node in plan.nodes}
+        plans = {node.group: node.cluster for node in plan.nodes if node.cluster}
+        clusters = {group: Cluster(cluster) for group, cluster in plans.items()}
+        made = {
+            node.name: GpuNode(node, commons, api_keys, inside, clusters.get(node.group))
+            for node in sorted(plan.nodes, key=_is_a_head)
+        }
+        self.nodes = {node.name: made[node.name] for node in plan.nodes}
         self._pricing.announce(f"{name}/price", self.nodes)
         machines = [node.machine for node in self.nodes.values() if node.machine.disks]
         disks = {identity: disk for machine in machines for identity, disk in machine.disks.items()}
@@ -98,6 +108,10 @@ class Fleet(pulumi.ComponentResource):
                     entry["urls"][name] = endpoint.url
                     entry["url"] = entry["url"] or endpoint.url
         return groups
+
+
+def _is_a_head(node: NodePlan) -> bool:
+    return bool(node.cluster and node.cluster.head == node.name)
 
 
 def _plan_from_config() -> FleetPlan:

@@ -7,9 +7,10 @@ from typing import Any
 import pulumi
 
 from components import machines
+from components.cluster import Cluster
 from components.provisioning import Provisioning
 from components.settled import settled
-from gpunode.plan.nodes import NodePlan
+from gpunode.plan.nodes import DRIVER, NodePlan
 
 
 class GpuNode(pulumi.ComponentResource):
@@ -19,19 +20,25 @@ class GpuNode(pulumi.ComponentResource):
         commons: machines.Commons,
         api_keys: Mapping[str, pulumi.Input[str]],
         opts: pulumi.ResourceOptions | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         super().__init__("gpunode:index:GpuNode", plan.name, None, opts)
         self.plan = plan
         self.machine = machines.make(plan, commons, self)
         self.provisioning = Provisioning(
-            plan, self.machine, commons.token, api_keys, pulumi.ResourceOptions(parent=self)
+            plan,
+            self.machine,
+            commons.token,
+            api_keys,
+            pulumi.ResourceOptions(parent=self),
+            cluster,
         )
         # Plain values reach the state at once, so `gpunode` has them even after a failed `up`.
         self.register_outputs(
             {
                 "group": plan.group,
                 "provider": plan.provider,
-                "steps": [step.name for step in plan.steps],
+                "steps": list(self.provisioning.steps),
                 "local_ports": {name: e.local_port for name, e in plan.endpoints.items()},
             }
         )
@@ -42,6 +49,9 @@ class GpuNode(pulumi.ComponentResource):
         problem, facts, machine_id, *results = await asyncio.gather(
             *map(settled, (host.problem, host.facts, self.machine.id, *(s.result for s in steps)))
         )
+        if facts and (driver := self.provisioning.steps.get(DRIVER)):
+            # The host was examined before it had one.
+            facts = facts | (await settled(driver.result) or {}) if not facts["gpus"] else facts
         # In a preview, unknown means not yet made, and no step has failed.
         done = pulumi.runtime.is_dry_run() or all(result is not None for result in results)
         return {

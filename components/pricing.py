@@ -39,6 +39,8 @@ class Pricing:
             )
         for warning in result.warnings:
             pulumi.warn(warning, self._fleet)
+        for group, text in result.choices.items():
+            pulumi.info(f"{group}: the cheapest machine that fits is {text}", self._fleet)
         self._obstacles = result.obstacles
         return result.prices
 

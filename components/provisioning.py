@@ -6,10 +6,12 @@ from typing import Any
 
 import pulumi
 
+from components.cluster import Cluster
 from components.machines import Machine
 from dynamic_providers.host import Host
-from dynamic_providers.step import Step
-from gpunode.plan.nodes import NodePlan
+from dynamic_providers.step import Step, Worker
+from gpunode.node import Json
+from gpunode.plan.nodes import BASE, NodePlan
 
 
 class Provisioning(pulumi.ComponentResource):
@@ -22,12 +24,16 @@ class Provisioning(pulumi.ComponentResource):
         token: pulumi.Input[str],
         api_keys: Mapping[str, pulumi.Input[str]],
         opts: pulumi.ResourceOptions | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         super().__init__("gpunode:index:Provisioning", plan.name, None, opts)
         inside = pulumi.ResourceOptions(parent=self, deleted_with=machine.deleted_with)
         shared = {"usd_per_hour": machine.usd_per_hour, "ssh": plan.timeouts.ssh}
         if plan.rental and not plan.rental.has_price:
             shared["bills"] = True
+        # A volume is mounted later, so the disk that the host shows may not be the models'.
+        has_volume = plan.rental and plan.rental.volume
+        load = plan.load.model_copy(update={"model_bytes": 0}) if has_volume else plan.load
         self.host = Host(
             plan.name,
             machine.id,
@@ -35,24 +41,43 @@ class Provisioning(pulumi.ComponentResource):
             machine.opened,
             plan.needs,
             token,
-            shared | {"boot": plan.timeouts.boot},
+            shared
+            | {
+                "boot": plan.timeouts.boot,
+                "load": load.model_dump(mode="json", exclude_defaults=True),
+            },
             inside,
         )
         life = pulumi.Output.all(machine.id, machine.generation).apply(_life)
         self.steps: dict[str, Step] = {}
+        if cluster:
+            cluster.add_host(plan.name, self.host)
         for step in plan.steps:
+            earlier: list[pulumi.Resource] = [self.steps[name] for name in step.after]
+            late: Json = {}
+            workers: list[Worker] = []
             if step.takes_device:
-                disk = {"device": machine.device, "size_gb": machine.volume_gb}
-                step = dataclasses.replace(step, params=step.params | disk)
-            earlier = pulumi.ResourceOptions(depends_on=[self.steps[name] for name in step.after])
+                late = {"device": machine.device, "size_gb": machine.volume_gb}
+            elif cluster and step.name == BASE:
+                late = {"guard": cluster.guard(plan.name)}
+            elif cluster and step.name == f"serve.{cluster.plan.engine}":
+                late = {"cluster": cluster.place(plan.name)}
+                if plan.name != cluster.plan.head:
+                    cluster.workers.append(
+                        Worker(plan.name, life, self.host.connection, step.params | late)
+                    )
+                    cluster.earlier_steps += earlier
+                    continue
+                workers, earlier = cluster.workers, earlier + cluster.earlier_steps
             self.steps[step.name] = Step(
                 plan.name,
-                step,
+                dataclasses.replace(step, params=step.params | late),
                 life,
                 self.host.connection,
                 api_keys,
                 shared | {"group": plan.group},
-                inside.merge(earlier),
+                inside.merge(pulumi.ResourceOptions(depends_on=earlier)),
+                workers,
             )
         self.register_outputs({})
 

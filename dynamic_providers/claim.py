@@ -56,6 +56,6 @@ class Claim(StoredResource, module="gpunode", name="Claim"):
             "provider": rental.provider,
             "place": rental.place,
             "token": token,
-            "context": {"rental": rental.model_dump(exclude={"models"}), **context},
+            "context": {"rental": rental.model_dump(exclude={"load"}), **context},
         }
         super().__init__(LIFECYCLE, f"{rental.node}/claim", f"{rental.node}: claim", inputs, opts)

@@ -7,15 +7,19 @@ from dynamic_providers.lifecycle import IN_PLACE, Lifecycle
 from dynamic_providers.resource import StoredResource
 from gpunode.clouds import pace, removal
 from gpunode.node import Json
-from gpunode.plan.firewall import ssh_rules
+from gpunode.plan.firewall import Rule, ssh_rules
+
+
+def _rules(props: Json) -> list[Rule]:
+    return ssh_rules(props["allow_from"], "peers" in props)
 
 
 class FirewallLifecycle(Lifecycle):
     OUTPUTS = ("revision",)
-    COMPARED = ("provider", "instance", "allow_from", "condition")
+    COMPARED = ("provider", "instance", "allow_from", "peers", "condition")
 
     def create(self, news: Json) -> Json:
-        rules = ssh_rules(news["allow_from"])
+        rules = _rules(news)
         cloud.connect(news["provider"]).set_rules(news["instance"], rules, runtime.Row(news))
         return {"revision": 0}
 
@@ -26,7 +30,7 @@ class FirewallLifecycle(Lifecycle):
         found, report = cloud.connect(olds["provider"]), runtime.Row(olds)
         if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
             return {}
-        drift = found.rule_drift(instance, ssh_rules(olds["allow_from"]), report)
+        drift = found.rule_drift(instance, _rules(olds), report)
         return {"condition": report.drift(drift) or IN_PLACE}
 
 
@@ -43,11 +47,13 @@ class Firewall(StoredResource, module="gpunode", name="Firewall"):
         instance: pulumi.Input[str],
         allow_from: list[str],
         opts: pulumi.ResourceOptions | None = None,
+        peers: bool = False,
     ) -> None:
         inputs: Json = {
             "provider": provider,
             "instance": instance,
             "allow_from": allow_from,
+            "peers": peers or None,
             "condition": IN_PLACE,
             "context": {},
         }

@@ -11,9 +11,10 @@ from dynamic_providers.lifecycle import Lifecycle
 from dynamic_providers.resource import StoredResource, secret
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
-from gpunode.plan.fleet import node_names
+from gpunode.plan import gpu_preflight
+from gpunode.plan.drafts import nodes_and_engines
 from gpunode.plan.login import SECRET_FIELDS, Connection, Login
-from gpunode.plan.needs import Needs
+from gpunode.plan.needs import Load, Needs
 
 _claimed: dict[tuple[str, ...], str] = {}  # in this run, when no step shows it on the host yet
 _claiming = threading.Lock()
@@ -24,7 +25,20 @@ def _place(connection: Connection) -> tuple[str, ...]:
 
 
 def _is_node(name: str) -> bool:
-    return name in node_names(runtime.configured("gpunode:groups"))
+    return name in nodes_and_engines(runtime.configured("gpunode:groups"))
+
+
+def _load(props: Json) -> Load:
+    return Load(**props["context"].get("load", {}))
+
+
+def _expect_fit(news: Json, facts: Json) -> None:
+    """From the facts in the state, so that a preview refuses a model without a login."""
+    for verdict in gpu_preflight.models(_load(news), facts):
+        if verdict.level == "fail":
+            raise GpunodeError(f"the preflight fails: fit: {verdict}")
+        if verdict.level == "warn":
+            runtime.Row(news).warn(f"fit: {verdict}")
 
 
 class HostLifecycle(Lifecycle):
@@ -35,6 +49,8 @@ class HostLifecycle(Lifecycle):
     COMPARED = ("machine", "login", "secrets", "needs", "owner")
 
     def changes(self, olds: Json, news: Json) -> list[str]:
+        if olds["machine"] == news["machine"] and olds["login"] == news["login"]:
+            _expect_fit(news, olds["facts"])
         # What kept the refresh out may just have been mended, and the outputs must not say failed.
         is_reopened = olds["problem"] and olds.get("opened") != news["opened"]
         return super().changes(olds, news) + (["opened"] if is_reopened else [])
@@ -63,6 +79,7 @@ class HostLifecycle(Lifecycle):
                 Needs(**news["needs"]),
                 news["owner"],
                 layout,
+                load=_load(news),
                 boot_seconds=context["boot"],
                 is_node=_is_node,
                 progress=row.progress,
@@ -91,14 +108,22 @@ class HostLifecycle(Lifecycle):
         return {"connection": connection.to_json(), "facts": report.summary, "problem": ""}
 
     def read(self, olds: Json) -> Json:
-        from gpunode.remote import pool
+        from gpunode.remote import examine, pool
 
+        needs, fresh = Needs(**olds["needs"]), {}
         try:
-            pool.session(Connection(**olds["connection"]), retry=False).call("ping")
+            session = pool.session(Connection(**olds["connection"]), retry=False)
+            if needs.gpu or needs.in_cluster:
+                found = session.call(
+                    "hardware", nvidia_smi=needs.nvidia_smi, discovery=needs.discovery
+                )
+                fresh = {key: found[key] for key in examine.HARDWARE}
+            else:
+                session.call("ping")
         except GpunodeError as error:
             runtime.Row(olds).warn(f"{error}. It stays in the state as it was.")
             return {"problem": error.message}
-        return {"problem": ""}
+        return {"problem": "", "facts": olds["facts"] | fresh}
 
     def delete(self, olds: Json) -> None:
         connection = Connection(**olds["connection"])

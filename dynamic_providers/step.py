@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import pulumi
 from pulumi.output import Unknown
@@ -12,9 +13,13 @@ from dynamic_providers.lifecycle import IN_PLACE, Lifecycle
 from dynamic_providers.resource import StoredResource, secret
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
+from gpunode.plan.drafts import nodes_and_engines
 from gpunode.plan.login import Connection
 from gpunode.plan.nodes import StepPlan
 from gpunode.remote.errors import NodeError, NoLogin
+
+if TYPE_CHECKING:
+    from gpunode.remote.cluster import Rank
 
 _RENTED_PATIENCE = 10
 
@@ -50,26 +55,62 @@ def _request(props: Json) -> Json:
     }
 
 
-def _run(props: Json, action: str) -> Json:
-    from gpunode.remote import steps  # late, like all that needs paramiko
-
-    row, connection = runtime.Row(props), Connection(**props["connection"])
+def _reporter(props: Json) -> Callable[[str, str], None]:
+    row = runtime.Row(props)
     shown: dict[str, Callable[[str], None]] = {
         "note": row.note,
         "result": lambda text: row.tell(f"{props['node']}: {text}"),
         "warning": row.warn,
     }
+    return lambda stream, text: shown.get(stream, row.progress)(text)
 
-    def report(stream: str, text: str) -> None:
-        shown.get(stream, row.progress)(text)
 
-    patience = connection.patience(props["context"].get("ssh"))
-    return steps.run(connection, _request(props), action, patience, report)
+def _patience(props: Json) -> float:
+    return Connection(**props["connection"]).patience(props["context"].get("ssh"))
+
+
+def _run(props: Json, action: str) -> Json:
+    from gpunode.remote import steps  # late, like all that needs paramiko
+
+    connection = Connection(**props["connection"])
+    return steps.run(connection, _request(props), action, _patience(props), _reporter(props))
+
+
+def _workers(props: Json) -> "list[Rank]":
+    """On them the step bears the head's name, by which it is known to be the head's to remove."""
+    from gpunode.remote.cluster import Rank
+
+    return [
+        Rank(
+            node,
+            Connection(**props["worker_connections"][node]),
+            _request(props) | {"params": worker["params"], "secrets": {}},
+        )
+        for node, worker in props.get("workers", {}).items()
+    ]
+
+
+def _switch_together(olds: Json, news: Json) -> Json:
+    from gpunode.remote.cluster import Rank, Ranks
+
+    ranks = Ranks(_patience(news), _reporter(news))
+    head = Rank(news["node"], Connection(**news["connection"]), _request(news))
+    leaving = [rank for rank in _workers(olds) if rank.node not in news.get("workers", {})]
+    # One that serves by itself now, or under another head, has been taken over.
+    engines = nodes_and_engines(runtime.configured("gpunode:groups"))
+    leaving = [r for r in leaving if news["params"]["name"] not in engines.get(r.node, ())]
+    result = ranks.switch(head, _workers(news), leaving)
+    ranks.each(leaving, lambda rank: ranks.if_possible(rank, "remove"))
+    return {"result": result}
+
+
+def _serving(props: Json) -> list[object]:
+    return [props["revision"], _without(props["params"], "clients"), props.get("workers")]
 
 
 class StepLifecycle(Lifecycle):
     OUTPUTS = ("result",)
-    COMPARED = ("machine", "revision", "params", "condition")
+    COMPARED = ("machine", "revision", "params", "workers", "condition")
 
     def changes(self, olds: Json, news: Json) -> list[str]:
         changed = super().changes(olds, news)
@@ -77,23 +118,28 @@ class StepLifecycle(Lifecycle):
         if _without(olds["secrets"], "hf_token") != _without(news["secrets"], "hf_token"):
             changed.append("secrets")
         # It is unknown whenever the Host is updated. `machine` says if that means another one.
-        if not isinstance(news["connection"], Unknown) and olds["connection"] != news["connection"]:
-            changed.append("connection")
+        for key in ("connection", "worker_connections"):
+            if not isinstance(news.get(key), Unknown) and olds.get(key) != news.get(key):
+                changed.append(key)
         return changed
 
     def create(self, news: Json) -> Json:
-        return {"result": _run(news, "apply")}
+        return _switch_together({}, news) if "workers" in news else {"result": _run(news, "apply")}
 
     def update(self, olds: Json, news: Json) -> Json:
-        before, after = ([p["revision"], _without(p["params"], "clients")] for p in (olds, news))
-        if news["kind"] != "serve" or before == after:
+        is_same = _serving(olds) == _serving(news)
+        if "workers" in olds or "workers" in news:
+            is_same = is_same and all(olds[key] == news[key] for key in ("machine", "condition"))
+            return {"result": _run(news, "apply")} if is_same else _switch_together(olds, news)
+        # On a new machine it is a first install, which serves nobody yet.
+        is_first = olds["machine"].partition("#")[0] != news["machine"].partition("#")[0]
+        if news["context"].get("rollout") != "one_at_a_time" or is_same or is_first:
             return self.create(news)
         from gpunode.remote import pool
 
         row, connection = runtime.Row(news), Connection(**news["connection"])
         # A dead node must not hold up the others while it is waited for.
-        patience = connection.patience(news["context"].get("ssh"))
-        pool.patiently(lambda: pool.session(connection), connection, patience, row.progress)
+        pool.patiently(lambda: pool.session(connection), connection, _patience(news), row.progress)
         with _in_turn(news["context"]["group"], news["title"], row):
             return self.create(news)
 
@@ -104,9 +150,17 @@ class StepLifecycle(Lifecycle):
             drift = steps.check(Connection(**olds["connection"]), _request(olds))
         except NoLogin:
             return {}  # the node's Host says so, once
+        for rank in _workers(olds):
+            with contextlib.suppress(NoLogin):
+                drift += [f"on {rank.node}: {t}" for t in steps.check(rank.connection, rank.step)]
         return {"condition": runtime.Row(olds).drift(drift) or IN_PLACE}
 
     def delete(self, olds: Json) -> None:
+        if "workers" in olds:
+            from gpunode.remote.cluster import Ranks
+
+            ranks = Ranks(0, _reporter(olds))
+            ranks.each(_workers(olds), lambda rank: ranks.if_possible(rank, "remove"))
         if not Connection(**olds["connection"]).is_rented:
             _run(olds, "remove")
             return
@@ -117,6 +171,15 @@ class StepLifecycle(Lifecycle):
 
 
 LIFECYCLE = StepLifecycle()
+
+
+class Worker(NamedTuple):
+    """A further node of a cluster, on which the head's step also runs."""
+
+    node: str
+    machine: pulumi.Input[str]
+    connection: pulumi.Input[Json]
+    params: Json
 
 
 class Step(StoredResource, module="gpunode", name="Step"):
@@ -131,8 +194,9 @@ class Step(StoredResource, module="gpunode", name="Step"):
         api_keys: Mapping[str, pulumi.Input[str]],
         context: Json,
         opts: pulumi.ResourceOptions | None = None,
+        workers: Sequence[Worker] = (),
     ) -> None:
-        inputs = {
+        inputs: Json = {
             "node": node,
             "name": plan.name,
             "kind": plan.kind,
@@ -146,4 +210,12 @@ class Step(StoredResource, module="gpunode", name="Step"):
             "connection": connection,
             "condition": IN_PLACE,  # a refresh puts any drift here, so that the preview names it
         }
+        if workers:
+            inputs["workers"] = {
+                w.node: {"machine": w.machine, "params": _without(w.params, "clients")}
+                for w in workers
+            }
+            inputs["worker_connections"] = pulumi.Output.all(
+                **{w.node: w.connection for w in workers}
+            )
         super().__init__(LIFECYCLE, f"{node}/{plan.name}", f"{node}: {plan.name}", inputs, opts)

@@ -70,6 +70,6 @@ class Volume(StoredResource, module="gpunode", name="Volume"):
             "provider": rental.provider,
             "place": rental.place,
             **rental.volume.model_dump(),
-            "context": {"rental": rental.model_dump(exclude={"models"})},
+            "context": {"rental": rental.model_dump(exclude={"load"})},
         }
         super().__init__(LIFECYCLE, f"{rental.node}/disk", f"{rental.node}: disk", inputs, opts)

@@ -63,7 +63,10 @@ def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
         name, lambda: openstack.Keypair(name, site, commons.public_key, in_site)
     )
     name, rules = f"{site.name}/group-{plan.group}", ssh_rules(commons.allow_from)
-    group = commons.shared(name, lambda: openstack.SecurityGroup(name, site, rules, opts=in_site))
+    group = commons.shared(
+        name,
+        lambda: openstack.SecurityGroup(name, site, rules, peers=rental.in_cluster, opts=in_site),
+    )
     network = _network(machine, site, commons)
     port = openstack.Port(
         f"{node}/port", site, network, group, port_security=machine["port_security"], opts=inside

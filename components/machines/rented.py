@@ -30,7 +30,14 @@ def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
     )
     opened: pulumi.Input[int] = 0
     if rental.has_firewall:
-        firewall = Firewall(plan.name, rental.provider, rented.instance, commons.allow_from, inside)
+        firewall = Firewall(
+            plan.name,
+            rental.provider,
+            rented.instance,
+            commons.allow_from,
+            inside,
+            rental.in_cluster,
+        )
         opened = firewall.revision
     disks: dict[str, VolumePlan | None] = {f"{plan.name}/{rental.provider}-{rental.shape_id}": None}
     if rental.volume:

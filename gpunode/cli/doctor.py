@@ -60,7 +60,9 @@ def findings_of(plan: NodePlan, state: State, setting: Setting, names: set[str])
     try:
         with _way_in(plan, state, setting) as (login, layout):
             is_node = names.__contains__
-            return examine.examine(login, plan.needs, owner, layout, is_node=is_node).findings
+            return examine.examine(
+                login, plan.needs, owner, layout, load=plan.load, is_node=is_node
+            ).findings
     except _NotRented:
         return [Finding("machine", "warn", "it has none to check yet", "see gpunode offers")]
     except examine.NoPython as error:
@@ -73,7 +75,7 @@ def findings_of(plan: NodePlan, state: State, setting: Setting, names: set[str])
 
 
 def show(state: State, names: list[str], as_json: bool) -> bool:
-    setting, fleet = state.project.plan()
+    setting, fleet = state.project.informed_plan()
     plans = {plan.name: plan for plan in fleet.nodes}
     chosen = select(plans, names)
     with ThreadPoolExecutor(AT_ONCE) as threads:

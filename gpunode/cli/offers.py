@@ -6,13 +6,14 @@ from gpunode import clouds
 from gpunode.cli import terminal
 from gpunode.cli.project import Project
 from gpunode.cli.state import select
+from gpunode.clouds.suitable import suitable
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
 from gpunode.plan.rental import dollars
 
 
 def show(project: Project, names: list[str], as_json: bool) -> None:
-    fleet = project.plan()[1]
+    fleet = project.informed_plan()[1]
     rentals = {node.name: node.rental for node in fleet.nodes if node.rental and node.rental.bills}
     if not rentals:
         raise GpunodeError(
@@ -29,7 +30,7 @@ def show(project: Project, names: list[str], as_json: bool) -> None:
                 "download_usd": round(offer.download_usd, 6),
                 "within_cap": offer.usd_per_hour <= rental.cap,
             }
-            for offer in cloud.offers(rental)
+            for offer in suitable(cloud.offers(rental), rental)
         ]
     if as_json:
         print(json.dumps(report, indent=2))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpunode.errors import GpunodeError
+from gpunode.plan import models
 from gpunode.plan.fleet import FleetPlan, plan_fleet
 from gpunode.plan.setting import Setting
 
@@ -69,3 +70,11 @@ class Project:
         values = {key: entry.get("value") for key, entry in entries.items()}
         secret_keys = [key for key, entry in entries.items() if entry.get("secret")]
         return setting, plan_fleet(values, secret_keys, setting)
+
+    def informed_plan(self) -> tuple[Setting, FleetPlan]:
+        """The same, with its models looked up as they are now."""
+        from gpunode.models.lookup import look_up
+
+        setting, fleet = self.plan()
+        facts = {key: look_up(q, fleet.hf_token) for key, q in models.queries(fleet.nodes).items()}
+        return setting, fleet.informed(facts)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 from gpunode.cli.project import Project
 from gpunode.errors import GpunodeError, suggestion
 from gpunode.node import Json
-from gpunode.plan.fleet import natural_order
+from gpunode.plan.drafts import natural_order
 from gpunode.plan.login import Connection
 from gpunode.spec import properties
 

@@ -73,7 +73,7 @@ def _status(node: Node, state: State, plan: Callable[[], tuple[Setting, FleetPla
 
 
 def show(state: State, names: list[str], as_json: bool) -> bool:
-    nodes, plan = state.select(names), functools.cache(state.project.plan)
+    nodes, plan = state.select(names), functools.cache(state.project.informed_plan)
     if not all(node.host for node in nodes):
         plan()
     with ThreadPoolExecutor(doctor.AT_ONCE) as threads:

@@ -10,6 +10,7 @@ from gpunode.clouds import pace
 from gpunode.clouds.errors import BadKey, CloudError, Unsure
 from gpunode.node import Json
 from gpunode.plan.firewall import Rule
+from gpunode.plan.gpus import Gpus
 from gpunode.plan.rental import Mark, Order, Rental, read_label
 
 State = Literal["starting", "running", "stopped", "broken", "deleting"]
@@ -29,6 +30,8 @@ class Offer:
     host: str = ""  # the machine behind it, where one offer can be rented only once
     download_usd: float = 0
     details: Any = field(default=None, compare=False, repr=False)
+    gpus: Gpus | None = None  # None if they are not known
+    disk_gb: float = 0  # where the machine's keys do not set it
 
 
 @dataclass(frozen=True)

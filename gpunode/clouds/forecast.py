@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from gpunode.clouds import Connect, budget
 from gpunode.clouds.base import Cloud
 from gpunode.clouds.errors import CloudError, Unfit, blaming
+from gpunode.clouds.suitable import remarks, suitable
 from gpunode.plan.rental import Rental, node_token
 
 UNKNOWN_TOKEN = "0" * 16  # stands for a stack's in its first preview, when nothing carries it
@@ -14,6 +15,7 @@ UNKNOWN_TOKEN = "0" * 16  # stands for a stack's in its first preview, when noth
 class Forecast:
     prices: dict[str, float] = field(default_factory=dict)  # of the nodes whose price is known
     obstacles: dict[str, str] = field(default_factory=dict)  # why a group could not rent now
+    choices: dict[str, str] = field(default_factory=dict)  # where the models chose the machine
     warnings: list[str] = field(default_factory=list)
 
 
@@ -59,11 +61,15 @@ def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -
                 cloud = connect(rental.provider, rental.place)
                 price = _current_price(cloud, rental, token) if stack_token else None
                 if price is None:
-                    offers = cloud.offers(rental)
+                    offers = suitable(cloud.offers(rental), rental)
                     offers = [o for o in offers if (rental.provider, o.id) not in taken]
                     offer, rents = budget.within_cap(offers, rental)[0], True
                     taken |= {(rental.provider, offer.id)} if offer.host else set()
                     price = offer.usd_per_hour
+                    said = [f"{rental.group}: {found}" for found in remarks(offer, rental)]
+                    result.warnings += [text for text in said if text not in result.warnings]
+                    if rental.is_sized_by_models:
+                        result.choices[rental.group] = offer.text
         except Unfit:
             raise
         except CloudError as error:

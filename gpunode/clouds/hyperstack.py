@@ -111,7 +111,9 @@ class Hyperstack(Cloud):
             "count": 1,
             "assign_floating_ip": order.machine["public_ip"],
             "enable_port_randomization": False,
-            "security_rules": [*map(hyperstack_rules.body, firewall.ssh_rules(order.allow_from))],
+            "security_rules": [
+                *map(hyperstack_rules.body, firewall.ssh_rules(order.allow_from, order.in_cluster))
+            ],
             "user_data": f"#cloud-config\n{json.dumps(first_login.planting(order))}\n",
             "labels": _labels(order),
         }
@@ -142,7 +144,7 @@ class Hyperstack(Cloud):
 
     def equip(self, instance: Instance, order: Order, report: Report) -> None:
         # An adopted VM may have been made for another address of the operator's.
-        self.set_rules(instance.id, firewall.ssh_rules(order.allow_from), report)
+        self.set_rules(instance.id, firewall.ssh_rules(order.allow_from, order.in_cluster), report)
         if set(instance.details.labels or []) != set(_labels(order)):
             try:
                 body = {"labels": _labels(order)}

@@ -7,7 +7,7 @@ from gpunode.clouds.base import Offer
 from gpunode.clouds.errors import CloudError, Unfit
 from gpunode.clouds.hyperstack_api import Flavor, HyperstackApi, Image, Price, Size
 from gpunode.errors import suggestion
-from gpunode.node import Json
+from gpunode.plan import gpus
 from gpunode.plan.rental import Rental
 from gpunode.spec.base import match, plain
 
@@ -25,7 +25,17 @@ def _is_spot(flavor: Flavor) -> bool:
     return flavor.name.endswith("-spot")
 
 
-def _fitting(flavors: list[Flavor], machine: Json) -> list[Flavor]:
+def _gpus(flavor: Flavor) -> gpus.Gpus | None:
+    return gpus.by_name(flavor.gpu or "", flavor.gpu_count or 1)
+
+
+def _branch(image: str) -> int | None:
+    found = re.search(r" R(\d+) CUDA", image)
+    return int(found[1]) if found else None
+
+
+def _fitting(flavors: list[Flavor], rental: Rental) -> list[Flavor]:
+    machine = rental.machine
     region, spot = machine["region"], machine["spot"]
     if not (there := [flavor for flavor in flavors if flavor.region_name.upper() == region]):
         fix = suggestion(region, (flavor.region_name for flavor in flavors))
@@ -35,6 +45,11 @@ def _fitting(flavors: list[Flavor], machine: Json) -> list[Flavor]:
         if found := [flavor for flavor in there if plain(flavor.name) == plain(name)]:
             return found
         raise Unfit(f"{region} has no flavor {name}; {suggestion(name, (f.name for f in there))}")
+    if "gpu" not in machine:
+        if not rental.is_sized_by_models:
+            raise Unfit("the size of no model is known to choose a machine by; write flavor or gpu")
+        known = [flavor for flavor in there if _gpus(flavor) and _is_spot(flavor) == spot]
+        return [flavor for flavor in known if flavor.gpu_count in rental.gpu_counts]
     gpu, count = machine["gpu"], machine["gpu_count"]
     if not (with_gpu := [flavor for flavor in there if _has_gpu(flavor, gpu)]):
         fix = suggestion(gpu, (flavor.gpu for flavor in there if flavor.gpu))
@@ -71,27 +86,37 @@ class Catalog:
     def volume_price(self, size_gb: float) -> float:
         return self.rate("Cloud-SSD") * size_gb if size_gb else 0
 
-    def _image(self, machine: Json) -> str:
-        region = machine["region"]
+    def _image(self, rental: Rental) -> str:
+        region, oldest = rental.machine["region"], rental.oldest_driver
         names = [i.name for i in self._images.get(_FOR_EVER) if i.region_name.upper() == region]
-        if written := machine.get("image"):
-            if found := written if written in names else match(written, names):
-                return found
-            raise Unfit(f"{region} has no image {written}; {suggestion(written, names)}")
-        drivers = {n: re.match(r"Ubuntu Server 24\.04 LTS R(\d+) CUDA", n) for n in sorted(names)}
-        branches = {name: int(found[1]) for name, found in drivers.items() if found}
-        if not branches:
-            raise Unfit(f"{region} has no Ubuntu 24.04 with a driver; set image to one of {names}")
-        return max(branches, key=branches.__getitem__)
+        # One without a driver gets one.
+        usable = sorted(name for name in names if (_branch(name) or oldest) >= oldest)
+        if written := rental.machine.get("image"):
+            if not (found := written if written in names else match(written, names)):
+                raise Unfit(f"{region} has no image {written}; {suggestion(written, names)}")
+            if found not in usable:
+                fix = f"use one of: {', '.join(usable)}"
+                raise Unfit(
+                    f"the driver of {found} is older than the {oldest} that is needed; {fix}"
+                )
+            return found
+        if usual := [name for name in usable if name.startswith("Ubuntu Server 24.04 LTS")]:
+            return max(usual, key=lambda name: (_branch(name) or 0, "Docker" in name))
+        raise Unfit(f"{region} has no Ubuntu 24.04 that will do; set image to one of {usable}")
 
     def offers(self, rental: Rental, oldest: float) -> list[Offer]:
         machine = rental.machine
-        flavors, image = _fitting(self._flavors.get(oldest), machine), self._image(machine)
+        flavors, image = _fitting(self._flavors.get(oldest), rental), self._image(rental)
         extras = self.rate("PublicIP") if machine["public_ip"] else 0
         extras += self.volume_price(rental.volume.size_gb if rental.volume else 0)
         offers = [
             Offer(
-                f.name, f"{f.name} in {f.region_name}", self.flavor_price(f) + extras, details=image
+                f.name,
+                f"{f.name} in {f.region_name}",
+                self.flavor_price(f) + extras,
+                details=image,
+                gpus=_gpus(f),
+                disk_gb=f.disk,
             )
             for f in flavors
             if f.stock_available

@@ -7,6 +7,7 @@ from gpunode.clouds import Connect, budget, first_login, pace, removal
 from gpunode.clouds.base import Cloud, Instance, Offer, Report
 from gpunode.clouds.errors import CloudError, Dud, NoStock, NotYet, Unsure
 from gpunode.clouds.first_login import Way
+from gpunode.clouds.suitable import suitable
 from gpunode.plan.rental import Order, dollars
 
 _MOST_OFFERS = 8
@@ -103,7 +104,7 @@ class Renter:
             for oldest in (60, 0):
                 offers = [
                     offer
-                    for offer in cloud.offers(self._order, oldest)
+                    for offer in suitable(cloud.offers(self._order, oldest), self._order)
                     if offer.id not in cloud.taken | self._sold_out
                     and offer.host not in self._bad_hosts
                 ]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from gpunode.clouds import containers, download_size, pace, vast_offers
+from gpunode.clouds import containers, pace, vast_offers
 from gpunode.clouds.base import Cloud, Instance, Offer, Report, State
 from gpunode.clouds.errors import NoKey, NoStock
 from gpunode.clouds.vast_api import InstanceRow, OfferRow, VastApi
@@ -99,9 +99,9 @@ class Vast(Cloud):
         return self._searches.setdefault(json.dumps(query), search).get(oldest)
 
     def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
-        narrow, gigabytes = vast_offers.query(rental), download_size.gigabytes(rental)
+        narrow = vast_offers.query(rental)
         for query in (narrow, vast_offers.widened(narrow)):
-            found = vast_offers.ranked(self._search(query, oldest), rental, gigabytes)
+            found = vast_offers.ranked(self._search(query, oldest), rental)
             if any(offer.id not in self.taken for offer in found):
                 break
         return found
@@ -139,7 +139,7 @@ class Vast(Cloud):
     def flaw(self, instance: Instance, order: Order) -> str | None:
         if self.price(instance) > order.cap + 1e-6:
             return "it costs more than max_usd_per_hour"
-        return vast_offers.shortfall(instance.details, order.machine)
+        return vast_offers.shortfall(instance.details, order)
 
     def equip(self, instance: Instance, order: Order, report: Report) -> None:
         # Both ways: this one sometimes has no effect, and Vast later drops what onstart added.

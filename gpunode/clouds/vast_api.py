@@ -36,6 +36,7 @@ class OfferRow(Row):
     reliability2: float | None = None
     verification: str | None = None
     driver_version: str | None = None
+    compute_cap: int | None = None  # 890 is 8.9
     gpu_arch: str | None = None
     duration: float | None = None
     rentable: bool | None = None

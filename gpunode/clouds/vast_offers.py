@@ -5,6 +5,8 @@ import math
 from gpunode.clouds.base import Offer
 from gpunode.clouds.vast_api import OfferRow, Row
 from gpunode.node import Json
+from gpunode.plan import fit
+from gpunode.plan.gpus import Gpus
 from gpunode.plan.rental import Rental
 from gpunode.spec.base import plain
 
@@ -20,6 +22,7 @@ _CORE = (
     "num_gpus",
     "gpu_name",
     "gpu_ram",
+    "gpu_total_ram",
 )
 
 
@@ -38,13 +41,17 @@ def query(rental: Rental) -> Json:
         "reliability": machine["min_reliability"],
         "duration": _SHORTEST_RENTAL_SECONDS,
         "driver_version": rental.oldest_driver * 1_000_000,
+        "compute_cap": round(float(rental.oldest_capability or 0) * 100),
     }
+    if rental.is_sized_by_models:
+        least["gpu_total_ram"] = int(fit.total_need(rental.load.demands) / 2**20)
     among = {"gpu_name": [*map(_spelled, machine["gpu"])], "geolocation": machine["countries"]}
-    equal = {"rentable": True, "rented": False, "external": False, "gpu_arch": "nvidia"}
-    equal |= {
-        "num_gpus": machine["gpu_count"],
-        **({"verified": True} if machine["verified"] else {}),
-    }
+    equal: Json = {"rentable": True, "rented": False, "external": False, "gpu_arch": "nvidia"}
+    equal |= {"verified": True} if machine["verified"] else {}
+    if len(counts := rental.gpu_counts) == 1:
+        equal["num_gpus"] = counts[0]
+    else:
+        among["num_gpus"] = counts
     return {
         **{key: {"gte": value} for key, value in least.items() if value},
         **{key: {"in": values} for key, values in among.items() if values},
@@ -61,11 +68,12 @@ def widened(narrow: Json) -> Json:
     return {key: narrow[key] for key in _CORE if key in narrow} | {"limit": _MOST_ROWS}
 
 
-def shortfall(row: Row, machine: Json) -> str | None:
+def shortfall(row: Row, rental: Rental) -> str | None:
+    machine = rental.machine
     names = {plain(_spelled(name)) for name in machine["gpu"]}
     if (
         (names and plain(row.gpu_name or "") not in names)
-        or row.num_gpus != machine["gpu_count"]
+        or row.num_gpus not in rental.gpu_counts
         or (row.gpu_ram or 0) < machine["min_vram_gb"] * 1000
     ):
         return f"it has {row.num_gpus}x {row.gpu_name}"
@@ -78,7 +86,7 @@ def _fits(row: OfferRow, rental: Rental) -> bool:
     machine, driver = rental.machine, (row.driver_version or "").partition(".")[0]
     country = (row.geolocation or "").rpartition(",")[2].strip().upper()
     return (
-        not shortfall(row, machine)
+        not shortfall(row, rental)
         and row.rentable is not False
         and row.gpu_arch in (None, "nvidia")
         and (row.duration or math.inf) >= _SHORTEST_RENTAL_SECONDS
@@ -91,7 +99,7 @@ def _fits(row: OfferRow, rental: Rental) -> bool:
     )
 
 
-def _offer(row: OfferRow, rental: Rental, download_gb: float) -> Offer | None:
+def _offer(row: OfferRow, rental: Rental) -> Offer | None:
     bid = None
     if rental.machine["spot"] and row.min_bid is not None:
         bid = max(math.ceil(row.min_bid * _BID_MARGIN * 1000) / 1000, 0.001)
@@ -99,10 +107,13 @@ def _offer(row: OfferRow, rental: Rental, download_gb: float) -> Offer | None:
         return None
     disk = (row.storage_cost or 0) * rental.machine["disk_gb"] / 720
     text = f"{row.num_gpus}x {row.gpu_name} in {row.geolocation or 'an unknown place'}"
-    traffic = (row.inet_down_cost or 0) * download_gb
-    return Offer(str(row.id), text, hourly + disk, str(row.machine_id or row.id), traffic, bid)
+    traffic = (row.inet_down_cost or 0) * rental.download_gb
+    capability = f"{row.compute_cap / 100:.1f}" if row.compute_cap else ""
+    gpus = Gpus(row.gpu_name or "GPU", row.num_gpus or 0, row.gpu_ram or 0, capability)
+    host = str(row.machine_id or row.id)
+    return Offer(str(row.id), text, hourly + disk, host, traffic, bid, gpus)
 
 
-def ranked(rows: list[OfferRow], rental: Rental, download_gb: float) -> list[Offer]:
-    offers = filter(None, (_offer(row, rental, download_gb) for row in rows if _fits(row, rental)))
+def ranked(rows: list[OfferRow], rental: Rental) -> list[Offer]:
+    offers = filter(None, (_offer(row, rental) for row in rows if _fits(row, rental)))
     return sorted(offers, key=lambda offer: offer.usd_per_hour * HOURS + offer.download_usd)

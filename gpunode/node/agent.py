@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -59,6 +60,19 @@ class Operations:
 
     def ping(self) -> None:
         pass
+
+    def hardware(self, nvidia_smi: str, discovery: Json) -> Json:
+        from gpunode.node import facts
+
+        return facts.hardware(nvidia_smi, discovery)
+
+    def boot_id(self) -> str:
+        from gpunode.node import facts
+
+        return facts.boot_id()
+
+    def reboot(self) -> None:
+        subprocess.run(["systemctl", "--no-block", "reboot"], capture_output=True, check=False)
 
     def check(self, layout: Json, step: Json) -> list[str]:
         return runs.check(StepFiles(Layout.from_json(layout), step["name"]), step)

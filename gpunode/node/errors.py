@@ -27,3 +27,7 @@ class NeedsFiles(Exception):
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(", ".join(names))
         self.names = list(names)
+
+
+class NeedsReboot(Exception):
+    """The step goes on once the operator has rebooted the node."""

@@ -5,21 +5,26 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import pwd
 import re
 import shutil
 import socket
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpunode.node import Json, download, files, packages
-from gpunode.node.job import output_of
+from gpunode.node import Json, download, explain, files, network, packages
+from gpunode.node.errors import StepError
+from gpunode.node.job import Job, output_of
 from gpunode.node.layout import Layout
 from gpunode.node.records import StepFiles
 from gpunode.node.registries import configured_address
 
 _GPU_FIELDS = "index,uuid,name,memory.total,compute_cap,driver_version"
+_NVIDIA = 0x10DE
+_PCI_CLASSES = {0x0300: "gpus", 0x0302: "gpus", 0x0680: "switches"}
 
 
 def gather(
@@ -30,6 +35,8 @@ def gather(
     urls: list[str],
     registries: dict[str, str | None],
     nvidia_smi: str,
+    discovery: Json,
+    programs: dict[str, list[str]],
 ) -> Json:
     """`registries` maps a registry's name to its usual address, if the operator's side knows it."""
     now = time.time()
@@ -38,8 +45,13 @@ def gather(
     for name, fallback in registries.items():
         if address := configured_address(name) or fallback:
             addresses[name] = address
-    with ThreadPoolExecutor(len(addresses) + 1) as pool:
+    with ThreadPoolExecutor(len(addresses) + len(programs) + 1) as pool:
         reach = {name: pool.submit(download.why_unreachable, a) for name, a in addresses.items()}
+        tried = {path: pool.submit(_why_not_running, path, a) for path, a in programs.items()}
+        present = [
+            name for name in ("micromamba", "crontab", "zstd", "docker") if shutil.which(name)
+        ]
+        models = _free(place.models(models_dir))
         return {
             "time": now,
             "layout": place.to_json(),
@@ -48,18 +60,69 @@ def gather(
             "hostname": socket.gethostname(),
             "system": platform.system(),
             "architecture": platform.machine(),
-            "release": _os_release(),
+            "release": os_release(),
             "is_root": os.geteuid() == 0,
             "package_manager": packages.manager(),
-            "programs": [name for name in ("micromamba", "crontab", "zstd") if shutil.which(name)],
+            "programs": present,
+            "program_errors": {path: future.result() for path, future in tried.items()},
+            "glibc": platform.libc_ver()[1],
             "free_bytes": {
                 "software": _free(place.root),
-                "models": _free(place.models(models_dir)),
+                "models": models,
             },
             "busy_ports": [port for port in set(ports) - _our_ports(place) if is_taken(port)],
-            **gpus(nvidia_smi),
+            "models_disk_bytes": models["total"],
+            "nvidia_devices": len(nvidia_devices()["gpus"]),
+            **hardware(nvidia_smi, discovery),
             "unreachable": {name: future.result() for name, future in reach.items()},
         }
+
+
+def hardware(nvidia_smi: str, discovery: Json) -> Json:
+    return {**gpus(nvidia_smi), **network.gather(discovery)}
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def nvidia_devices() -> dict[str, list[int]]:
+    """The device numbers of the `gpus` and the `switches` on the bus. It needs no driver."""
+    found: dict[str, list[int]] = {"gpus": [], "switches": []}
+    for folder in files.children(Path("/sys/bus/pci/devices")):
+        with contextlib.suppress(OSError, ValueError):
+            vendor, kind, device = (
+                int((folder / name).read_text(), 16) for name in ("vendor", "class", "device")
+            )
+            if vendor == _NVIDIA and (name := _PCI_CLASSES.get(kind >> 8)):
+                found[name].append(device)
+    return found
+
+
+def _why_not_running(path: str, arguments: list[str]) -> str | None:
+    if not (program := shutil.which(Path(path).expanduser())):
+        return "is no program on the node"
+    # Not as root where that can be helped. The engines' user may not exist yet.
+    account = pwd.getpwnam("nobody") if os.geteuid() == 0 and _is_public(program) else None
+    with tempfile.TemporaryDirectory(prefix="gpunode-") as home:
+        if account:
+            os.chown(home, account.pw_uid, account.pw_gid)
+        job = Job(Layout("user", Path(home), Path(home)), "", {}, {}, {}, {})
+        try:
+            status, tail = job.attempt(
+                [program, *arguments],
+                env={"HOME": home, **explain.WHEN_TRYING},
+                account=account,
+                timeout=explain.TRY_SECONDS,
+            )
+        except StepError as error:
+            return f"does not run: {error}"
+    return f"does not run: {explain.reason_of(status, tail)}" if status else None
+
+
+def _is_public(program: str) -> bool:
+    path = Path(program).resolve()
+    return all(place.stat().st_mode & 0o001 for place in (path, *path.parents))
 
 
 def gpus(nvidia_smi: str) -> Json:
@@ -105,10 +168,11 @@ def _our_ports(layout: Layout) -> set[int]:
 
 def _free(path: Path) -> Json:
     existing = next(place for place in (path, *path.parents) if os.path.exists(place))
-    return {"path": str(path), "bytes": shutil.disk_usage(existing).free}
+    usage = shutil.disk_usage(existing)
+    return {"path": str(path), "bytes": usage.free, "total": usage.total}
 
 
-def _os_release() -> Json:
+def os_release() -> Json:
     values = {"ID": sys.platform, "VERSION_ID": ""}
     with contextlib.suppress(OSError):
         text = Path("/etc/os-release").read_text()

@@ -1,4 +1,4 @@
-"""Reads the metadata at the head of a GGUF file."""
+"""Reads the metadata at the head of a GGUF file. The operator's side uses this too."""
 
 from __future__ import annotations
 
@@ -38,18 +38,26 @@ def _value(file: IO[bytes], kind: int) -> Any:
     return _number(file, _NUMBERS[kind])
 
 
-def metadata(path: Path) -> Json:
+def read(file: IO[bytes], shape_only: bool = False) -> Json:
     """The file's keys and values; none if it is not GGUF, which the engine then reports."""
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            return {}
-        try:
-            _version, _tensors, count = (_number(file, code) for code in "IQQ")
-            return {_value(file, _STRING): _value(file, _number(file, "I")) for _ in range(count)}
-        except (struct.error, KeyError):
-            return {}
+    if file.read(4) != b"GGUF":
+        return {}
+    values: Json = {}
+    try:
+        _version, _tensors, count = (_number(file, code) for code in "IQQ")
+        for _ in range(count):
+            key = _value(file, _STRING)
+            # The vocabulary takes megabytes, and as a rule comes after the shape.
+            has_shape = f"{values.get('general.architecture')}.block_count" in values
+            if shape_only and has_shape and key == "tokenizer.ggml.tokens":
+                break
+            values[key] = _value(file, _number(file, "I"))
+    except (struct.error, KeyError):
+        return {}
+    return values
 
 
 def is_embedding_model(path: Path) -> bool:
-    values = metadata(path)
+    with path.open("rb") as file:
+        values = read(file)
     return f"{values.get('general.architecture')}.pooling_type" in values

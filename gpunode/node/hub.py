@@ -15,7 +15,7 @@ from typing import Any
 from gpunode.node import Json, download
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job
-from gpunode.node.model_files import choose_files
+from gpunode.node.model_files import HUB_ADVICE, choose_files
 
 _PARALLEL_FILES = 4
 
@@ -61,11 +61,7 @@ class Repository:
         return json.loads(text), f"{url.partition('?')[0]}?{query}" if query else None
 
     def _refusal(self, error: download.HttpRefusal) -> StepError:
-        advice = {
-            401: "check the name; a gated or private model needs a valid gpunode:hf_token",
-            403: "accept the model's terms with the account that gpunode:hf_token belongs to",
-            404: "check the name and the revision",
-        }.get(error.status, "try again later")
+        advice = HUB_ADVICE.get(error.status, "try again later")
         return StepError(f"the Hub answered HTTP {error.status} for {self._name}; {advice}")
 
 
@@ -77,7 +73,7 @@ def pin(job: Job, model: Json) -> str | None:
 
 
 def fetch_model(
-    job: Job, model: Json, commit: str | None, folder: Path, safetensors: bool
+    job: Job, model: Json, commit: str | None, folder: Path, form: str
 ) -> dict[str, str | None]:
     """Download into `folder`. Returns the files, the main one first, with any known SHA-256."""
     if commit is None:
@@ -86,7 +82,7 @@ def fetch_model(
     repository = Repository(job, model["hf"])
     listing = repository.listing(commit)
     try:
-        names = choose_files(list(listing), model.get("file"), safetensors)
+        names = choose_files(list(listing), model.get("file"), form)
     except StepError as error:
         raise StepError(f"{model['hf']}: {error}") from None
     digests = {name: listing[name] for name in names}

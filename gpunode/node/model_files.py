@@ -6,22 +6,43 @@ import fnmatch
 import re
 from pathlib import PurePosixPath
 
+from gpunode.node import Json, files
 from gpunode.node.errors import StepError
 
 DEFAULT_QUANTIZATION = "Q4_K_M"
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+_SOURCE_KEYS = ("ollama", "hf", "file", "revision", "sha256")
+HUB_ADVICE = {
+    401: "check the name; a gated or private model needs a valid gpunode:hf_token",
+    403: "accept the model's terms with the account that gpunode:hf_token belongs to",
+    404: "check the name and the revision",
+}
+
+
+def source_id(model: Json) -> str:
+    """Names a model's content. A URL is only one way to the file that its checksum names."""
+    return files.fingerprint({key: model[key] for key in _SOURCE_KEYS if key in model})
 
 
 def is_projector(name: str) -> bool:
     return "mmproj" in PurePosixPath(name).name.lower()
 
 
-def choose_files(names: list[str], wanted: str | None, safetensors: bool) -> list[str]:
-    """The files of one model, the main one first. `wanted` is a name, pattern or quantization."""
+def choose_files(names: list[str], wanted: str | None, form: str) -> list[str]:
+    """The files of one model, the main one first. `wanted` is a name, pattern or quantization.
+
+    `form` is `gguf`, `either` for safetensors where there is none of that, or `folder` for
+    safetensors with all that Transformers reads.
+    """
+    if form == "folder":
+        if "config.json" not in names or not any(name.endswith(".safetensors") for name in names):
+            raise StepError("it lacks config.json or safetensors files; for GGUF, use llama.cpp")
+        others = re.compile(r"[^/]+\.(txt|py|tiktoken)")
+        return _safetensors_files(names) + sorted(filter(others.fullmatch, names))
     ggufs = sorted(name for name in names if name.endswith(".gguf"))
     weights = [name for name in ggufs if not is_projector(name)]
     if not weights:
-        if not safetensors or wanted:
+        if form == "gguf" or wanted:
             raise StepError("it has no GGUF file; name a GGUF repository")
         return _safetensors_files(names)
     models = sorted({_PART.sub("", name) for name in weights})

@@ -12,7 +12,9 @@ from gpunode.node.errors import StepError
 from gpunode.node.job import Job
 
 _APT_LOCKS = ("/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock", "/var/lib/apt/lists/lock")
-_DNF_NAMES = {"libgomp1": "libgomp", "g++": "gcc-c++"}
+_DNF_NAMES = {"libgomp1": "libgomp", "g++": "gcc-c++", "python3-dev": "python3-devel"}
+_APT = ["apt-get", "-q", "-y", "-o", "DPkg::Lock::Timeout=600"]
+_APT_ENV = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_MODE": "l"}
 
 
 def manager() -> str | None:
@@ -51,11 +53,17 @@ def install(job: Job, names: Sequence[str]) -> None:
         if manager() == "dnf":
             job.run(["dnf", "install", "-y", *(_DNF_NAMES.get(n, n) for n in names)], failure)
             return
-        apt = ["apt-get", "-q", "-y", "-o", "DPkg::Lock::Timeout=600"]
-        env = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_MODE": "l"}
         # That timeout does not cover the lists' lock. Old lists may do if a source is broken.
         for _ in range(3):
             wait_for_apt(job)
-            if job.attempt([*apt, "update"], env=env).status == 0:
+            if job.attempt([*_APT, "update"], env=_APT_ENV).status == 0:
                 break
-        job.run([*apt, "install", "--no-install-recommends", *names], failure, env=env)
+        job.run([*_APT, "install", "--no-install-recommends", *names], failure, env=_APT_ENV)
+
+
+def purge(job: Job, names: Sequence[str]) -> None:
+    """With apt, held or not."""
+    job.note(f"removing {', '.join(names)}")
+    with job.exclusively("packages"):
+        job.run(["apt-mark", "unhold", *names], "could not release the packages")
+        job.run([*_APT, "purge", *names], "could not remove the packages", env=_APT_ENV)

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 from gpunode.node import Json, steps
-from gpunode.node.errors import NeedsFiles, StepError, Stopped
+from gpunode.node.errors import NeedsFiles, NeedsReboot, StepError, Stopped
 from gpunode.node.job import Job
 from gpunode.node.journal import JournalWriter
 from gpunode.node.layout import Layout
@@ -34,8 +34,14 @@ def _outcome(stored: StepFiles, step: Json, action: str, job: Job) -> Json:
     try:
         if action == "apply":
             return {"result": _apply(stored, step, job)}
-        steps.remove(stored, step, job)
-        return {"result": {}}
+        if action == "remove":
+            steps.remove(stored, step, job)
+            return {"result": {}}
+        if not job.record:
+            stored.save(step)
+        return {"result": getattr(steps.code_of(step["kind"]), action)(job)}  # a cluster's phase
+    except NeedsReboot:
+        return {"reboot": True}
     except NeedsFiles as need:
         return {"needs": need.names}
     except StepError as error:

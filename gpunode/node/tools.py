@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import ssl
 import sys
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from gpunode.node.errors import SourceUnavailable
 from gpunode.node.explain import run_once
 from gpunode.node.job import Command, Job
 from gpunode.node.layout import Layout
-from gpunode.node.registries import CONDA
+from gpunode.node.registries import CONDA, PYPI, configured_address
 from gpunode.node.releases import Release, for_architecture
 
 SUPERVISOR = "supervisor==4.3.0"
@@ -30,10 +29,12 @@ def installed(folder: Path) -> Path | None:
     return None
 
 
-def ensure(job: Job, folder: Path, install: Callable[[], Path]) -> Path:
+def ensure(
+    job: Job, folder: Path, install: Callable[[], Path], is_whole: Callable[[Path], bool] = bool
+) -> Path:
     """Install once. It happens in place, since conda environments cannot be moved."""
     with job.exclusively(folder.name):
-        if main := installed(folder):
+        if (main := installed(folder)) and is_whole(main):
             return main
         files.remove(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -97,6 +98,15 @@ def uv(job: Job) -> Path:
     return ensure(job, folder, install)
 
 
+def uv_environment() -> dict[str, str]:
+    """Left alone, uv trusts only its built-in authorities and knows nothing of pip's index."""
+    found = {
+        "SSL_CERT_FILE": ssl.get_default_verify_paths().cafile,
+        "UV_DEFAULT_INDEX": configured_address(PYPI),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
 def package_folder(layout: Layout, requirement: str) -> Path:
     return layout.tools / requirement.replace("==", "-")
 
@@ -106,12 +116,7 @@ def python_package(job: Job, requirement: str) -> Path:
     folder = package_folder(job.layout, requirement)
 
     def install() -> Path:
-        env = {"UV_NO_CACHE": "1", "UV_PYTHON_DOWNLOADS": "never"}
-        # Left alone, uv trusts only its built-in authorities and knows nothing of pip's index.
-        if bundle := ssl.get_default_verify_paths().cafile:
-            env["SSL_CERT_FILE"] = bundle
-        if index := os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL"):
-            env["UV_DEFAULT_INDEX"] = index
+        env = {**uv_environment(), "UV_NO_CACHE": "1", "UV_PYTHON_DOWNLOADS": "never"}
         options = ["--python", sys.executable, "--target", str(folder), requirement]
         command: Command = [uv(job), "pip", "install", *options]
         job.run(command, f"could not install {requirement} from PyPI", env=env)

@@ -10,6 +10,7 @@ from gpunode.node.errors import StepError
 
 _CHAT = "/v1/chat/completions"
 _QUESTION = "Name three rivers and say where each one flows."
+_TOOL = "get_weather"
 _TOKENS = 24
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 
@@ -62,6 +63,25 @@ def chat(port: int, key: str, model: str) -> Json:
     }
 
 
+def call_tool(port: int, key: str, model: str) -> None:
+    """The model chooses, since a forced call would pass by the parser."""
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": _TOOL, "description": "The weather in a city now.", "parameters": city}
+    body = {
+        "model": model,
+        "temperature": 0,
+        "messages": [{"role": "user", "content": f"Call {_TOOL} for Paris."}],
+        "tools": [{"type": "function", "function": tool}],
+        "tool_choice": "auto",
+    }
+    message = loopback.call(port, _CHAT, body, key=key)["choices"][0]["message"]
+    if _TOOL not in [call["function"]["name"] for call in message.get("tool_calls") or []]:
+        said = " ".join(str(message.get("content")).split())[:200]
+        raise StepError(
+            f"{model} made no tool call, and said {said!r}; check that tool_parser suits it"
+        )
+
+
 def _has_text(chunk: Json, model: str) -> bool:
     if "error" in chunk:
         raise StepError(f"{model} failed while answering: {chunk['error']}")
@@ -74,4 +94,5 @@ def summary(model: str, figures: Json) -> str:
         return f"{model} embeds in {figures['dimensions']} dimensions"
     speed = figures["tokens_per_second"]
     rate = f", {speed:.0f} tokens/s" if speed else ""
-    return f"{model} answers: first token in {figures['first_token_seconds']:.2f} s{rate}"
+    tools = ", and calls tools" if figures.get("calls_tools") else ""
+    return f"{model} answers: first token in {figures['first_token_seconds']:.2f} s{rate}{tools}"

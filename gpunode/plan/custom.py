@@ -25,14 +25,19 @@ def custom_steps(
     group: Group,
     variables: Mapping[str, str],
     engines: Collection[str],
+    served: Collection[str],
     stack: Stack,
     setting: Setting,
     problems: Problems,
 ) -> list[StepPlan]:
     earlier = {
         BASE: BASE,
-        **{f"{kind}.{e}": f"{kind}.{e}" for e in engines for kind in ("engine", "models", "serve")},
-        **{engine: f"serve.{engine}" for engine in engines},
+        **{f"{kind}.{e}": f"{kind}.{e}" for e in engines for kind in ("engine", "models")},
+        **{
+            name: f"{'serve' if engine in served else 'models'}.{engine}"
+            for engine in engines
+            for name in (engine, f"serve.{engine}")
+        },
         **{name: f"step.{name}" for name in group.steps},
     }
     plans = {}

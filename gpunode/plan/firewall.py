@@ -25,5 +25,7 @@ def rule(protocol: str, network: str, first: int | None = None, last: int | None
     return Rule(protocol.strip().lower(), network, *ports)
 
 
-def ssh_rules(allow_from: list[str]) -> list[Rule]:
-    return sorted({rule("tcp", network, 22) for network in allow_from})
+def ssh_rules(allow_from: list[str], peers: bool = False) -> list[Rule]:
+    """`peers` is for a cloud whose rules cannot name a group. Each node's guard narrows it."""
+    private = [rule("tcp", "10.0.0.0/8")] if peers else []
+    return sorted({*(rule("tcp", network, 22) for network in allow_from), *private})

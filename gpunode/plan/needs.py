@@ -4,6 +4,9 @@ import urllib.parse
 
 from pydantic import BaseModel
 
+from gpunode.node import Json
+from gpunode.plan.fit import Demand
+
 
 def origin(url: str) -> str:
     parts = urllib.parse.urlsplit(url)
@@ -21,6 +24,13 @@ class Needs(BaseModel):
     gpu: bool = False
     gpu_ids: list[str] = []
     oldest_driver: int = 0
+    oldest_capability: str = ""
+    oldest_glibc: str = ""
+    installs_driver: bool = False
+    programs: dict[str, list[str]] = {}  # each with the arguments that make it say its version
+    in_cluster: bool = False
+    adapters: list[str] = []
+    discovery: Json = {}
     nvidia_smi: str = "nvidia-smi"
     ports: list[int] = []
     software_gb: float = 0
@@ -32,3 +42,10 @@ class Needs(BaseModel):
     @property
     def places(self) -> set[str]:
         return {place for source in self.sources for place in source.places}
+
+
+class Load(BaseModel):
+    """What its models ask. It stands apart, so that another model is no reason for a new login."""
+
+    demands: list[Demand] = []
+    model_bytes: int = 0

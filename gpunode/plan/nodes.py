@@ -1,14 +1,16 @@
 """The plan of one node."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpunode.node import Json
+from gpunode.plan.cluster import ClusterPlan
 from gpunode.plan.login import Login
-from gpunode.plan.needs import Needs
+from gpunode.plan.models import Use
+from gpunode.plan.needs import Load, Needs
 from gpunode.plan.rental import Rental
 from gpunode.spec.stack import Timeouts
 
-BASE, VOLUME = "base", "volume"
+BASE, DRIVER, VOLUME = "base", "driver", "volume"
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,16 @@ class NodePlan:
     needs: Needs
     steps: list[StepPlan]  # each after those it depends on
     endpoints: dict[str, EndpointPlan]
+    uses: list[Use] = field(default_factory=list)
+    load: Load = field(default_factory=Load)
+    cluster: ClusterPlan | None = None
+
+
+def waiting_for(first: StepPlan, steps: list[StepPlan], unless: str = "") -> list[StepPlan]:
+    """Puts `first` between the base step and all others but those of the kind `unless`."""
+    base, *others = steps
+
+    def moved(step: StepPlan) -> StepPlan:
+        return replace(step, after=tuple(first.name if n == BASE else n for n in step.after))
+
+    return [base, first, *(step if step.kind == unless else moved(step) for step in others)]

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from gpunode.node import Json
-from gpunode.plan.needs import Needs
-
-Level = Literal["ok", "warn", "fail"]
+from gpunode.plan import gpu_preflight
+from gpunode.plan.fit import Level
+from gpunode.plan.needs import Load, Needs
 
 _ARCHITECTURES = ("x86_64", "amd64", "aarch64", "arm64")
 _KNOWN_RELEASES = {("ubuntu", "22.04"), ("ubuntu", "24.04"), ("debian", "12")}
@@ -32,6 +31,7 @@ class Situation:
     needs: Needs
     facts: Json  # from gpunode.node.facts
     owner: Json  # who wants the host
+    load: Load = field(default_factory=Load)
     clock_error: float = 0
     sudo_problem: str | None = None  # why sudo, which was tried, does not work
     has_password: bool = False
@@ -125,27 +125,19 @@ def _disk(situation: Situation) -> Verdicts:
 
 
 def _gpu(situation: Situation) -> Verdicts:
-    needs, gpus, error = situation.needs, situation.facts["gpus"], situation.facts["gpu_error"]
-    names = ", ".join(gpu["name"] for gpu in gpus)
-    if not needs.gpu:
-        yield "ok", f"not needed{f' ({names})' if gpus else ''}", ""
-    elif error:
-        fix = "reboot the host" if "version mismatch" in error else "repair the NVIDIA driver"
-        yield "fail", f"nvidia-smi fails: {error}", fix
-    elif not gpus:
-        yield "fail", "no NVIDIA GPU was found", "install the driver, or write device: cpu"
-    elif int((driver := gpus[0]["driver"]).split(".")[0]) < needs.oldest_driver:
-        yield "fail", f"the driver is {driver}", f"upgrade it to {needs.oldest_driver} or newer"
-    elif absent := [wanted for wanted in needs.gpu_ids if not _has_gpu(gpus, wanted)]:
-        there = ", ".join(str(gpu["index"]) for gpu in gpus)
-        yield "fail", f"there is no GPU {', '.join(absent)}", f"choose gpu_ids from {there}"
-    else:
-        yield "ok", f"{names}; driver {driver}", ""
+    return gpu_preflight.gpu(situation.needs, situation.facts)
 
 
-def _has_gpu(gpus: list[Json], wanted: str) -> bool:
-    is_slice = wanted.startswith("MIG-")  # the query does not list those
-    return is_slice or any(wanted == str(g["index"]) or g["uuid"].startswith(wanted) for g in gpus)
+def _engines(situation: Situation) -> Verdicts:
+    return gpu_preflight.engines(situation.needs, situation.facts)
+
+
+def _fit(situation: Situation) -> Verdicts:
+    return gpu_preflight.models(situation.load, situation.facts)
+
+
+def _network(situation: Situation) -> Verdicts:
+    return gpu_preflight.network(situation.needs, situation.facts)
 
 
 def _ports(situation: Situation) -> Verdicts:
@@ -195,7 +187,21 @@ def _boot(situation: Situation) -> Verdicts:
         yield "ok", "services start at boot", ""
 
 
-_CHECKS = (_system, _architecture, _sudo, _owner, _disk, _gpu, _ports, _clock, _sources, _boot)
+_CHECKS = (
+    _system,
+    _architecture,
+    _sudo,
+    _owner,
+    _disk,
+    _gpu,
+    _engines,
+    _fit,
+    _network,
+    _ports,
+    _clock,
+    _sources,
+    _boot,
+)
 
 
 def judge(situation: Situation) -> list[Finding]:

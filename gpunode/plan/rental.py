@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from gpunode.node import Json, files
+from gpunode.plan.needs import Load
 
 PREFIX = "gpunode"
 _STACK_DIGITS = 6
@@ -61,8 +62,13 @@ class Rental(BaseModel):
     boot_volume: VolumePlan | None = None
     needs_gpu: bool = False
     oldest_driver: int = 0
-    models: list[Json] = []
-    hub: str = ""
+    oldest_capability: str = ""
+    load: Load = Load()
+    download_gb: float = 0
+    leaves_gpu_open: bool = False
+    leaves_count_open: bool = False
+    in_cluster: bool = False
+    has_models_dir: bool = False  # which may be on another disk
     count: int = 1
     bills: bool = True
     has_price: bool = True
@@ -76,6 +82,15 @@ class Rental(BaseModel):
     @property
     def cap(self) -> float:
         return float(self.machine.get("max_usd_per_hour", "inf"))
+
+    @property
+    def is_sized_by_models(self) -> bool:
+        return self.leaves_gpu_open and any(demand.shapes for demand in self.load.demands)
+
+    @property
+    def gpu_counts(self) -> list[int]:
+        is_open = self.is_sized_by_models and self.leaves_count_open
+        return [1, 2, 4, 8] if is_open else [self.machine["gpu_count"]]
 
     @property
     def shape_id(self) -> str:

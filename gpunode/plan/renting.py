@@ -1,11 +1,9 @@
 """The part of a plan that only rented machines have."""
 
-import dataclasses
-
 from gpunode.node import Json, files
 from gpunode.plan.login import NEW_MACHINE_SECONDS
 from gpunode.plan.needs import Needs
-from gpunode.plan.nodes import BASE, VOLUME, StepPlan
+from gpunode.plan.nodes import VOLUME, StepPlan, waiting_for
 from gpunode.plan.rental import Rental, VolumePlan, lasting_name
 from gpunode.plan.setting import Setting
 from gpunode.spec import properties
@@ -86,7 +84,6 @@ def plan_rental(
     node: str,
     group_name: str,
     needs: Needs,
-    models: list[Json],
     stack: Stack,
     setting: Setting,
     problems: Problems,
@@ -115,8 +112,11 @@ def plan_rental(
         boot_volume=_boot_volume(node, machine, volume, setting),
         needs_gpu=needs.gpu,
         oldest_driver=needs.oldest_driver,
-        models=models,
-        hub=setting.hub,
+        oldest_capability=needs.oldest_capability,
+        leaves_gpu_open=machine.leaves_the_gpu_open,
+        leaves_count_open="gpu_count" not in machine.model_fields_set,
+        has_models_dir=bool(group.models_dir),
+        in_cluster=needs.in_cluster,
         count=group.count or 1,
         stack_cap=stack.max_usd_per_hour,
         billing_providers=sorted(billing),
@@ -128,15 +128,10 @@ def plan_rental(
 
 def on_a_volume(steps: list[StepPlan], models_dir: str | None) -> list[StepPlan]:
     """Whatever may write models waits for the mount."""
-    base, *others = steps
     params = {"models_dir": models_dir} if models_dir else {}
-    waiting = [
-        step
-        if step.kind == "engine"
-        else dataclasses.replace(step, after=tuple(VOLUME if n == BASE else n for n in step.after))
-        for step in others
-    ]
-    return [base, StepPlan(VOLUME, "volume", params, takes_device=True), *waiting]
+    return waiting_for(
+        StepPlan(VOLUME, "volume", params, takes_device=True), steps, unless="engine"
+    )
 
 
 def refuse_clashes(rentals: list[Rental], problems: Problems) -> None:

@@ -1,11 +1,14 @@
 """The three steps of an engine: install it, fetch its models, and serve them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpunode.node import Json
 from gpunode.node.registries import CONDA, PYPI
+from gpunode.plan import presets
 from gpunode.plan.engines import RULES, EngineRules
+from gpunode.plan.models import Query, Use
 from gpunode.plan.needs import Source, origin
 from gpunode.plan.nodes import StepPlan
 from gpunode.plan.setting import Setting, tool_settings
@@ -13,6 +16,8 @@ from gpunode.spec.base import match
 from gpunode.spec.engines import Engine
 from gpunode.spec.problems import KeyPath, Problems
 from gpunode.spec.stack import Group, Stack
+
+_OPTIONAL = {"tensor_parallel", "pipeline_parallel", "tool_parser", "reasoning_parser"}
 
 
 @dataclass(frozen=True)
@@ -27,21 +32,49 @@ class ResolvedEngine:
     def install(self) -> Json:
         return self.rules.install(self.spec)
 
+    def uses(self, setting: Setting) -> list[Use]:
+        """The models that have a revision to keep, a size that counts, or both."""
+        places = {"hub": setting.hub, "ollama": setting.ollama}
+        shared: Json = {"format": self.rules.FORMAT, "wants_shape": self.spec.device == "gpu"}
+        return [
+            Use(self.name, model["name"], Query(source=model, **shared, **places), self.path)
+            for model in self.models
+            if "hf" in model or shared["wants_shape"]
+        ]
+
 
 def resolve_engine(
-    name: str, engine: Engine, device: str, path: KeyPath, problems: Problems
+    name: str,
+    engine: Engine,
+    device: str,
+    known: Mapping[str, Engine],
+    path: KeyPath,
+    problems: Problems,
 ) -> ResolvedEngine | None:
+    try:
+        engine = presets.applied(engine, known, match(name, RULES))
+    except ValueError as error:
+        problems.add([*path, "preset"], str(error))
+        return None
     kind = engine.type or match(name, RULES)
     if not kind:
         problems.add([*path, "type"], f"is missing; add one of: {', '.join(RULES)}")
         return None
     rules = RULES[kind]
-    engine = engine.model_copy(update={"type": kind, "device": engine.device or device})
+    usual = {"device": engine.device or device, "install": engine.install or rules.USUAL_INSTALL}
+    engine = engine.model_copy(update={"type": kind, **usual})
     refusals = list(rules.refusals(engine))
+    for key in ("revision", "served_name") if len(engine.all_models) != 1 else ():
+        if getattr(engine, key):
+            refusals.append(([key], "is for an engine with one model; write it in each model"))
     models: dict[str, Json] = {}
     for index, written in enumerate(engine.all_models):
         try:
             model = rules.model(written)
+            if engine.revision and "hf" not in model:
+                raise ValueError("is not on Hugging Face, so it has no revision; remove that")
+            short = {"revision": engine.revision, "name": engine.served_name}
+            model |= {key: value for key, value in short.items() if value}
             if not re.fullmatch(r"\w[\w.:/-]*", model["name"], re.ASCII):
                 raise ValueError("no name follows from its url; add a name")
             if models.setdefault(model["name"].lower().removesuffix(":latest"), model) != model:
@@ -57,6 +90,10 @@ def resolve_engine(
     return ResolvedEngine(name, engine, rules, list(models.values()), path)
 
 
+def hf_token(stack: Stack, setting: Setting) -> str | None:
+    return stack.hf_token or setting.environment.get("HF_TOKEN")
+
+
 def engine_steps(
     engine: ResolvedEngine,
     port: int,
@@ -64,7 +101,9 @@ def engine_steps(
     group: Group,
     stack: Stack,
     setting: Setting,
+    more: Json,
 ) -> list[StepPlan]:
+    """`more` holds what follows from the node's other engines and its group."""
     spec, name = engine.spec, engine.name
     identity = {"name": name, "type": spec.type}
     software = {"install": engine.install, "caddy": tool_settings("caddy", stack.tools.caddy)}
@@ -72,12 +111,14 @@ def engine_steps(
         "models": engine.models,
         **group.model_dump(include={"models_dir"}, exclude_none=True),
     }
-    token = stack.hf_token or setting.environment.get("HF_TOKEN")
+    token = hf_token(stack, setting)
     needs_token = token and any("hf" in model for model in engine.models)
     serving = {
         **spec.model_dump(
             include={"context", "device", "gpu_ids", "partial_offload", "args", "env"}
         ),
+        **spec.model_dump(include=_OPTIONAL, exclude_none=True),
+        **more,
         "port": port,
         "engine_port": engine_port,
         "routes": sorted({*engine.rules.ROUTES, *group.access.routes}),
@@ -88,7 +129,7 @@ def engine_steps(
         StepPlan(
             f"models.{name}",
             "models",
-            identity | models,
+            identity | models | {key: more[key] for key in more.keys() & {"same_commit"}},
             secrets={"hf_token": token} if needs_token else {},
             context={"install": engine.install},
         ),
@@ -97,6 +138,7 @@ def engine_steps(
             "serve",
             identity | software | models | serving,
             after=(f"engine.{name}", f"models.{name}"),
+            context={"rollout": group.rollout},
             takes_api_keys=True,
         ),
     ]

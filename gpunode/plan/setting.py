@@ -7,7 +7,12 @@ from pathlib import Path
 from gpunode.node import Json
 from gpunode.spec.stack import Tool
 
-TOOL_VERSIONS = {"caddy": "2.11.2", "uv": "0.12.21", "micromamba": "2.9.0-0"}
+TOOL_VERSIONS = {
+    "caddy": "2.11.2",
+    "uv": "0.12.21",
+    "micromamba": "2.9.0-0",
+    "nvidia_driver": "580",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class Setting:
     @property
     def hub(self) -> str:
         return self._address("HF_ENDPOINT", "https://huggingface.co")
+
+    @property
+    def ollama(self) -> str:
+        return self._address("GPUNODE_OLLAMA_URL", "https://registry.ollama.ai")
 
 
 def tool_settings(name: str, tool: Tool) -> Json:

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from gpunode.node import Json, registries
 from gpunode.plan.login import Connection, Login
-from gpunode.plan.needs import Needs
+from gpunode.plan.needs import Load, Needs
 from gpunode.plan.preflight import Finding, Situation, judge
 from gpunode.remote import pool, shell
 from gpunode.remote.errors import NodeError
 
+HARDWARE = ("gpus", "private", "adapters")  # the facts that a refresh reads again
 _REGISTRIES = (registries.CONDA, registries.PYPI)
 _usual_address = functools.cache(registries.usual_address)
 
@@ -56,6 +57,7 @@ def examine(
     owner: Json,
     layout: Json | None = None,
     *,
+    load: Load | None = None,
     boot_seconds: float = 0,
     is_node: Callable[[str], bool] = lambda name: False,
     progress: pool.Progress = lambda text: None,
@@ -93,12 +95,15 @@ def examine(
         urls=sorted(needs.places - set(_REGISTRIES)),
         registries=usual,
         nvidia_smi=needs.nvidia_smi,
+        discovery=needs.discovery,
+        programs=needs.programs,
     )
     fits = operator_micromamba() == platform_name(facts["system"], facts["architecture"])
     situation = Situation(
         needs,
         facts,
         owner,
+        load or Load(),
         clock_error=facts["time"] - asked,
         sudo_problem=found.sudo_problem,
         has_password=bool(login.sudo_password),
@@ -111,7 +116,7 @@ def examine(
         "hostname": facts["hostname"],
         "address": hop.host,
         "ssh": {"port": hop.port, "user": hop.user, "host_key": link.host_keys[-1]},
-        "gpus": facts["gpus"],
+        **{key: facts[key] for key in (*HARDWARE, "models_disk_bytes")},
     }
     return Report(
         connection.model_copy(update={"layout": facts["layout"]}), summary, judge(situation)

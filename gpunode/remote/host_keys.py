@@ -41,7 +41,8 @@ class Expectation:
             if as_text(key) != self._pin:
                 raise WrongHostKey(
                     f"{shown} is not the pinned one; if the machine was set up anew, "
-                    "run gpunode forget for the node and then pulumi up"
+                    "run gpunode forget for the node and then pulumi up; "
+                    "if it is rented, run pulumi up --replace '**::NODE/machine'"
                 )
         elif self._known:
             if as_text(key) not in self._known:

@@ -1,11 +1,14 @@
 """Runs a step on a node, and stays with it through lost connections."""
 
+import contextlib
 import secrets
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
+from gpunode.errors import GpunodeError
 from gpunode.node import Json
 from gpunode.plan.login import Connection
 from gpunode.remote import copy, pool
@@ -46,7 +49,7 @@ def check(connection: Connection, step: Json) -> list[str]:
 
 
 def run(connection: Connection, step: Json, action: str, patience: float, report: Report) -> Json:
-    """`action` is `apply` or `remove`. Returns the step's result."""
+    """`action` is `apply`, `remove`, or a cluster's phase. Returns the step's result."""
     step = {**step, "context": {**step["context"], "operator_micromamba": operator_micromamba()}}
     place = {"layout": connection.layout, "owner": connection.owner}
     current = _Run(report)
@@ -83,9 +86,29 @@ def run(connection: Connection, step: Json, action: str, patience: float, report
             raise NodeError(outcome["error"], outcome["log"])
         if "result" in outcome:
             return dict(outcome["result"])
+        if "reboot" in outcome:
+            _reboot(connection, step["context"]["boot"], report)
+            current = _Run(report)
+            continue
         if outcome["needs"] == needed:
             raise NodeError(f"the node does not keep the upload {needed[0]}; check its disk")
         needed, current = outcome["needs"], _Run(report)
+
+
+def _reboot(connection: Connection, seconds: float, report: Report) -> None:
+    report("note", "rebooting")
+    before, started = pool.session(connection).call("boot_id"), time.monotonic()
+    with contextlib.suppress(GpunodeError):  # it may go down before it answers
+        pool.session(connection).call("reboot")
+    while (waited := time.monotonic() - started) < seconds:
+        time.sleep(2)
+        with contextlib.suppress(GpunodeError):  # while it boots, it also refuses logins
+            if pool.session(connection).call("boot_id") != before:
+                return
+        report("progress", f"waiting for the reboot ({waited:.0f} s)")
+    raise Unreachable(
+        "the node is not back from its reboot; see its console, or raise timeouts.boot"
+    )
 
 
 def _local_file(step: Json, name: str) -> str:

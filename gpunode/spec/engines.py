@@ -9,12 +9,14 @@ from gpunode.spec.base import Section
 from gpunode.spec.values import (
     Environment,
     Line,
+    Name,
     Port,
     Revision,
     Sha256,
     Text,
     Url,
     Version,
+    Whole,
     Word,
     also_written_as,
     by_commas,
@@ -26,8 +28,9 @@ from gpunode.spec.values import (
     one_of,
 )
 
-ENGINE_TYPES = ("ollama", "llamacpp")
-_METHODS = ("release", "conda", "source")
+ENGINE_TYPES = ("ollama", "llamacpp", "vllm", "sglang")
+EngineType = Literal["ollama", "llamacpp", "vllm", "sglang"]
+_METHODS = ("release", "conda", "source", "auto", "container", "pip")
 
 REPOSITORY_PATTERN = r"\w[\w.-]*/\w[\w.-]*"
 _HUB_PAGE = re.compile(r"(https?://)?(huggingface|hf)\.co/")
@@ -45,6 +48,16 @@ GpuId = Annotated[
     BeforeValidator(lambda value: str(value).strip(), json_schema_input_type=int | str),
     matching(r"\d+|(GPU|MIG)-[\w/-]+", "write an index or a UUID that nvidia-smi -L shows"),
 ]
+Image = Annotated[Word, matching(r"\w[\w.:/@-]*", "write an image as name:tag")]
+Parser = Annotated[Word, matching(r"\w[\w.-]*", "write the parser's name, such as hermes")]
+Size = Annotated[Whole, Field(ge=1, le=4096)]
+
+
+def _share(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", str(value))
+    return float(found[1]) / 100 if found else value
 
 
 class Model(Section):
@@ -54,17 +67,18 @@ class Model(Section):
 
     name: ModelName | None = None
     """What clients ask for; by default the last part of `hf` or `url`. Without a source it is
-    also the source: a name in Ollama's registry, or `owner/repository:quantization` for
-    llama.cpp."""
+    also the source: a name in Ollama's registry, `owner/repository:quantization` for
+    llama.cpp, or `owner/repository` for vLLM and SGLang."""
     ollama: ModelName | None = None
     """A name in Ollama's registry, or `host/namespace/model` in another. Ollama only."""
     hf: Repository | None = None
-    """A Hugging Face repository: GGUF for both engines, or safetensors for Ollama."""
+    """A Hugging Face repository: GGUF for Ollama and llama.cpp, or safetensors for all but
+    llama.cpp."""
     file: Line | None = None
     """Which GGUF file of `hf`: a name, a pattern or a quantization. By default the only one,
     else `Q4_K_M`."""
     revision: Revision | None = None
-    """A branch, tag or commit of `hf`; `main` by default. A node resolves it once."""
+    """A branch, tag or commit of `hf`; `main` by default. It is resolved once, and kept."""
     url: Url | None = None
     """The address of a GGUF file. It needs `sha256`."""
     sha256: Sha256 | None = None
@@ -107,12 +121,18 @@ ModelEntry = Annotated[Model, also_written_as(Model | str)]
 class Engine(Section):
     """An inference engine, keyed by a name of your own."""
 
-    type: Annotated[Literal["ollama", "llamacpp"] | None, one_of(*ENGINE_TYPES)] = None
+    type: Annotated[EngineType | None, one_of(*ENGINE_TYPES)] = None
     """By default the engine's name."""
+    preset: Name | None = None
+    """Settings to start from: one of `gpunode:presets`, or a [built-in one](gpus.md#presets)."""
     install: Annotated[
-        Literal["release", "conda", "source"] | Installed, BeforeValidator(_install)
-    ] = "release"
-    """The makers' release, conda-forge, a build from source (llama.cpp only), or `{path}`."""
+        Literal["release", "conda", "source", "auto", "container", "pip"] | Installed | None,
+        BeforeValidator(_install),
+    ] = None
+    """Ollama and llama.cpp: `release` by default, `conda`, or `source` (llama.cpp only). vLLM and
+    SGLang: `auto` by default, which is `container` where Docker runs, else `pip`. Or `{path}`."""
+    image: Image | None = None
+    """A container image in place of the makers'. vLLM and SGLang only."""
     version: Version | None = None
     """Pinned by default; see [engines](engines.md#versions)."""
     url: Url | None = None
@@ -122,17 +142,32 @@ class Engine(Section):
     model: ModelEntry | None = None
     """The one model to serve."""
     models: Annotated[list[ModelEntry], listed(ModelEntry)] = []
-    """Several models."""
+    """Several models. Ollama and llama.cpp only."""
+    revision: Revision | None = None
+    """Short for the one model's `revision`."""
+    served_name: ModelName | None = None
+    """What clients ask for, in place of the one model's `name`."""
     context: Annotated[int, Field(ge=128, le=100_000_000)] = 8192
-    """The context length in tokens."""
+    """The context length in tokens. Unless it is written, a model's own limit may lower it."""
     device: Annotated[Literal["gpu", "cpu"] | None, one_of("gpu", "cpu")] = None
     """`gpu` by default, but `cpu` on `local`. With `gpu`, a model on the CPU fails the test."""
     gpu_ids: Annotated[list[GpuId], listed(GpuId, by_commas), AfterValidator(distinct)] = []
     """The GPUs to use; all by default."""
+    memory_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_share)] | None = None
+    """How much of each GPU vLLM or SGLang takes. By default 0.9, split among a GPU's engines."""
+    tensor_parallel: Size | None = None
+    """Over how many GPUs vLLM or SGLang splits each layer. By default a node's, as far as the
+    model's heads divide."""
+    pipeline_parallel: Size | None = None
+    """Into how many stages vLLM or SGLang splits the layers. By default as the GPUs allow."""
+    tool_parser: Parser | None = None
+    """vLLM's or SGLang's name for the model's tool calls. The test then makes one."""
+    reasoning_parser: Parser | None = None
+    """vLLM's or SGLang's name for the model's reasoning."""
     partial_offload: bool = False
     """Accept a model that is only partly on the GPU."""
     args: Annotated[list[Text], listed(Text, by_shell_rules)] = []
-    """More command-line arguments. llama.cpp only."""
+    """More command-line arguments. Not for Ollama."""
     env: Environment = {}
     """More environment variables."""
     engine_port: Port | None = None
@@ -151,5 +186,6 @@ class Engine(Section):
     def overridden_by(self, other: "Engine") -> "Engine":
         changes = {key: getattr(other, key) for key in other.model_fields_set}
         if changes.keys() & {"model", "models"}:
-            changes |= {"model": None, "models": other.all_models}
+            of_the_former = {"revision": other.revision}
+            changes |= {"model": None, "models": other.all_models, **of_the_former}
         return self.model_copy(update={**changes, "env": {**self.env, **other.env}})

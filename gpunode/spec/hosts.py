@@ -1,13 +1,35 @@
 """How to reach one host, and how it differs from its group."""
 
+import ipaddress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from gpunode.spec.addresses import Address, Jumps
 from gpunode.spec.base import Section
 from gpunode.spec.engines import Engine
-from gpunode.spec.values import Environment, Line, Name, also_written_as
+from gpunode.spec.values import (
+    Environment,
+    Line,
+    Name,
+    Word,
+    also_written_as,
+    by_commas,
+    listed,
+    matching,
+)
+
+
+def _network(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Network(text, strict=False))
+    except ValueError:
+        raise ValueError(f"{text!r} is no IPv4 address; write 10.0.0.7 or 10.0.0.0/24") from None
+
+
+Network = Annotated[Word, AfterValidator(_network)]
+Device = Annotated[Word, matching(r"\w[\w.:-]*", "write a name such as eth0, or mlx5_0:1")]
+Fabrics = dict[Name, Annotated[list[Device], Field(min_length=1), listed(Device, by_commas)]]
 
 
 class Discovery(Section):
@@ -15,6 +37,13 @@ class Discovery(Section):
 
     nvidia_smi: Line = "nvidia-smi"
     """The program that lists the GPUs."""
+    address: Network | None = None
+    """The node's private IPv4 address, or the network that it is in. By default that of its
+    default route."""
+    interface: Device | None = None
+    """The interface that has that address."""
+    infiniband_root: Line = "/sys/class/infiniband"
+    """Where the InfiniBand and RoCE adapters are listed."""
 
 
 class SshOptions(Section):
@@ -47,6 +76,8 @@ class Host(SshOptions):
     vars: Environment = {}
     """Added to the group's."""
     discovery: Discovery | None = None
+    """Replaces the group's."""
+    fabrics: Fabrics | None = None
     """Replaces the group's."""
 
 

@@ -31,6 +31,7 @@ class LocalMachine(Section):
     """This machine, through a private sshd on loopback. All files are under `.gpunode/`."""
 
     ON_THIS_MACHINE: ClassVar[bool] = True
+    HAS_OWN_KERNEL: ClassVar[bool] = False
 
     provider: Annotated[Literal["local"], one_of("local")]
 
@@ -39,9 +40,10 @@ class LocalMachine(Section):
 
 
 class SshMachine(SshOptions):
-    """Hosts that you own. They are never rebooted, and keep their models after `destroy`."""
+    """Hosts that you own. They keep their models after `destroy`."""
 
     ON_THIS_MACHINE: ClassVar[bool] = False
+    HAS_OWN_KERNEL: ClassVar[bool] = True
 
     provider: Annotated[Literal["ssh"], one_of("ssh")]
     hosts: Annotated[

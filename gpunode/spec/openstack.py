@@ -34,7 +34,7 @@ Address = Annotated[Word, AfterValidator(_address)]
 class OpenStackMachine(CloudMachine):
     """Servers on any OpenStack cloud."""
 
-    HAS_FIREWALL = HAS_VOLUMES = True
+    HAS_OWN_KERNEL = HAS_FIREWALL = HAS_VOLUMES = True
     PLACE: ClassVar = {"cloud", "region"}
     SHAPE: ClassVar = {"flavor", "image", "zone", "spot", "user"}
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpunode.spec.addresses import Jumps
 from gpunode.spec.base import Section, plain
-from gpunode.spec.engines import GpuId
+from gpunode.spec.engines import GpuId, Image
 from gpunode.spec.hosts import Host, numbered
 from gpunode.spec.values import Line, Whole, Word, by_commas, listed, matching, one_of
 
@@ -33,7 +33,6 @@ def _split_names(text: str) -> list[str]:
 Price = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Count = Annotated[Whole, Field(ge=1, le=64)]
-Image = Annotated[Word, matching(r"\w[\w.:/@-]*", "write an image as name:tag")]
 User = Annotated[Word, matching(r"\w[\w.-]*", "write a user's name")]
 CloudName = Annotated[Word, matching(r"\w[\w .-]{0,44}", "write up to 45 letters and digits")]
 Tag = Annotated[Word, matching(r"[a-z0-9_-]{1,20}", "write up to 20 of a-z, 0-9, - and _")]
@@ -58,6 +57,7 @@ class Volume(Section):
 
 class RentedMachine(Section):
     ON_THIS_MACHINE: ClassVar[bool] = False
+    HAS_OWN_KERNEL: ClassVar[bool] = False  # so that a driver can be installed, and ports guarded
     BILLS: ClassVar[bool] = True
     HAS_FIREWALL: ClassVar[bool] = False
     HAS_VOLUMES: ClassVar[bool] = False
@@ -76,6 +76,11 @@ class RentedMachine(Section):
     def has_price(self) -> bool:
         return True
 
+    @property
+    def leaves_the_gpu_open(self) -> bool:
+        """So that the models' size chooses it."""
+        return False
+
 
 class CloudMachine(RentedMachine):
     max_usd_per_hour: Price | None = None
@@ -93,7 +98,7 @@ class CloudMachine(RentedMachine):
 class HyperstackMachine(CloudMachine):
     """Virtual machines on Hyperstack."""
 
-    HAS_FIREWALL = HAS_VOLUMES = True
+    HAS_OWN_KERNEL = HAS_FIREWALL = HAS_VOLUMES = True
     PLACE: ClassVar = {"region", "environment"}
     SHAPE: ClassVar = {"flavor", "gpu", "gpu_count", "image", "public_ip", "spot", "user"}
 
@@ -101,11 +106,11 @@ class HyperstackMachine(CloudMachine):
     region: Annotated[Line, AfterValidator(str.upper)]
     """Such as `CANADA-1`."""
     flavor: Line | None = None
-    """Such as `n3-L40x1`. Write this or `gpu`."""
+    """Such as `n3-L40x1`. Without this or `gpu`, the cheapest that the models fit."""
     gpu: Line | None = None
     """Such as `L40` or `H100`: the cheapest flavor in stock that has it."""
     gpu_count: Count = 1
-    """With `gpu`."""
+    """Not with `flavor`. Without `gpu`, by default as many as the models need."""
     image: Line | None = None
     """By default the Ubuntu 24.04 with the newest NVIDIA driver."""
     environment: Line | None = None
@@ -117,7 +122,7 @@ class HyperstackMachine(CloudMachine):
 
     @model_validator(mode="after")
     def _names_one_machine(self) -> Self:
-        if bool(self.flavor) == bool(self.gpu):
+        if self.flavor and self.gpu:
             raise ValueError("needs either flavor or gpu; write one of them")
         if self.flavor and "gpu_count" in self.model_fields_set:
             raise ValueError("has a flavor, which sets the number of GPUs; remove gpu_count")
@@ -127,6 +132,10 @@ class HyperstackMachine(CloudMachine):
     def sees_public_addresses(self) -> bool:
         return self.public_ip and not self.jump
 
+    @property
+    def leaves_the_gpu_open(self) -> bool:
+        return not (self.flavor or self.gpu)
+
 
 class VastMachine(CloudMachine):
     """Containers on Vast.ai's marketplace."""
@@ -135,9 +144,10 @@ class VastMachine(CloudMachine):
 
     provider: Annotated[Literal["vast"], one_of("vast"), BeforeValidator(without_suffix)]
     gpu: Annotated[list[Line], listed(Line, _split_names), AfterValidator(_as_set)] = []
-    """Names as Vast.ai writes them, such as `RTX 4090`; any by default."""
+    """Names as Vast.ai writes them, such as `RTX 4090`. Without this or `min_vram_gb`, the
+    cheapest that the models fit."""
     gpu_count: Count = 1
-    """GPUs in each node."""
+    """GPUs in each node. Where the models choose the GPU, by default as many as they need."""
     min_vram_gb: Amount = 0
     """Of each GPU."""
     image: Image | None = None
@@ -154,6 +164,10 @@ class VastMachine(CloudMachine):
     """`false` also takes machines that Vast.ai has not verified."""
     countries: Annotated[list[Country], listed(Country, by_commas), AfterValidator(_as_set)] = []
     """Two-letter codes; anywhere by default."""
+
+    @property
+    def leaves_the_gpu_open(self) -> bool:
+        return not (self.gpu or self.min_vram_gb)
 
 
 class DockerMachine(RentedMachine):

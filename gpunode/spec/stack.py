@@ -3,12 +3,12 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
 from gpunode.spec.addresses import Source
-from gpunode.spec.base import Section
-from gpunode.spec.engines import Engine
-from gpunode.spec.hosts import Discovery
+from gpunode.spec.base import Section, is_blank
+from gpunode.spec.engines import ENGINE_TYPES, Engine, EngineType, Installed
+from gpunode.spec.hosts import Discovery, Fabrics
 from gpunode.spec.machines import Machine
 from gpunode.spec.rented import Price, Volume
 from gpunode.spec.steps import StepEntry
@@ -40,6 +40,9 @@ CHECKS = (
     "owner",
     "disk",
     "gpu",
+    "engines",
+    "fit",
+    "network",
     "ports",
     "clock",
     "sources",
@@ -92,11 +95,10 @@ class Timeouts(Section):
     """For each step."""
 
 
-class Preflight(Section):
-    """The checks that run before a host is changed."""
-
-    ignore: Annotated[list[Check], listed(Check, by_commas)] = []
-    """Checks to pass over."""
+def _version_or_path(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Installed.model_validate(value)
+    return None if is_blank(value) else TypeAdapter(Version).validate_python(value)
 
 
 def _named_engines(value: Any) -> Any:
@@ -104,6 +106,53 @@ def _named_engines(value: Any) -> Any:
         value = by_commas(value)
     is_names = isinstance(value, list) and all(isinstance(name, str) for name in value)
     return dict.fromkeys(value) if is_names else value
+
+
+def _switch(value: Any) -> Any:
+    return {"install": value} if isinstance(value, bool) else value
+
+
+class Driver(Section):
+    """What may be done for the NVIDIA driver. One that works is left alone."""
+
+    SHORT_FOR = "install"
+
+    install: bool | None = None
+    """Whether a missing or too old driver, and Docker's toolkit, may be installed. By default on
+    rented virtual machines only."""
+    reboot: bool | None = None
+    """Whether the node may be rebooted for it. By default on those only."""
+
+
+class Cluster(Section):
+    """The group's nodes serve one model together, behind one endpoint."""
+
+    SHORT_FOR = "engine"
+
+    engine: Name | None = None
+    """A vLLM or SGLang engine of the group; by default the only one."""
+    port: Port = 29501
+    """Where the others meet the first node, at its private address."""
+
+
+def _cluster(value: Any) -> Any:
+    return {"true": {}, "false": None}.get(str(value).lower(), value)
+
+
+class Preflight(Section):
+    """The checks that run before a host is changed."""
+
+    ignore: Annotated[list[Check], listed(Check, by_commas)] = []
+    """Checks to pass over."""
+    engines: Annotated[
+        dict[
+            Annotated[EngineType, one_of(*ENGINE_TYPES)],
+            Annotated[str | Installed | None, BeforeValidator(_version_or_path)],
+        ],
+        BeforeValidator(_named_engines),
+    ] = {}
+    """Engines that something else installs, to check the node for: each type with its version,
+    or with `{path}`."""
 
 
 class Group(Section):
@@ -136,6 +185,20 @@ class Group(Section):
     """The checks that run before a host is changed."""
     discovery: Discovery = Discovery()
     """Where to look on a node."""
+    driver: Annotated[Driver, BeforeValidator(_switch, json_schema_input_type=Driver | bool)] = (
+        Driver()
+    )
+    """What may be done for the NVIDIA driver."""
+    rollout: Annotated[
+        Literal["one_at_a_time", "all_at_once"], one_of("one_at_a_time", "all_at_once")
+    ] = "one_at_a_time"
+    """How the nodes switch to an engine's new settings. First installs run side by side."""
+    cluster: Annotated[
+        Cluster | None, BeforeValidator(_cluster, json_schema_input_type=Cluster | bool | str)
+    ] = None
+    """The group's nodes serve one model together, behind one endpoint."""
+    fabrics: Fabrics = {}
+    """InfiniBand and RoCE adapters for vLLM and SGLang to use, by names of your own."""
 
 
 class Tool(Section):
@@ -158,6 +221,11 @@ class Tools(Section):
     """Installs Python packages, where a node needs any."""
     micromamba: Tool = Tool()
     """Installs from conda-forge, where neither the node nor your machine has it."""
+    nvidia_driver: Tool = Tool()
+    """`version` is the branch, 580 by default, `url` the folder of NVIDIA's repositories, and
+    `sha256` that of their keyring package."""
+    nvidia_toolkit: Tool = Tool()
+    """`url` is the folder of its repository, and `sha256` that of its signing key."""
 
 
 class Stack(Section):
@@ -165,6 +233,8 @@ class Stack(Section):
 
     groups: dict[Name, Group]
     """The groups of nodes, by name. `{}` removes all nodes and keeps the keys."""
+    presets: dict[Name, Engine] = {}
+    """Engine settings by name, for an engine's `preset`."""
     clients: Annotated[Names, Field(min_length=1)] = ["default"]
     """Each gets an API key."""
     allow_from: Annotated[list[Source], Field(min_length=1), listed(Source, by_commas)] = ["self"]

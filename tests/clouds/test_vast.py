@@ -1,7 +1,8 @@
 import pytest
 
 from dynamic_providers import cloud as provider
-from gpunode.clouds import containers, download_size
+from gpunode.clouds import containers
+from gpunode.plan.models import UNKNOWN_GB
 from gpunode.clouds.errors import BadKey, CloudError
 from gpunode.node.services import boot
 from tests.support.nodes import Node
@@ -49,15 +50,15 @@ def test_the_ranking_counts_the_disk_and_the_download(vast, downloads):
     downloads.add_repository("a/b", {"m-Q4_K_M.gguf": bytes(50_000_000), "m-F16.gguf": b"other"})
     engines = {"engines": {"llamacpp": {"model": "a/b"}}}
     rental = node(engines, stack={"environment": downloads.environment}).rental
-    assert download_size.gigabytes(rental) == 0.05
+    assert rental.download_gb == 0.05
     assert offered(rental)[-1] == dear_disk["id"]
     assert offered(rental)[0] == 1
     assert offered(node().rental)[0] == dear_traffic["id"]
 
 
-def test_a_model_of_unknown_size_is_assumed_large(downloads):
-    engines = {"engines": {"ollama": {"model": f"{downloads.url}/library/absent"}}}
-    assert download_size.gigabytes(node(engines).rental) == download_size.UNKNOWN_GB
+def test_a_model_of_unknown_size_is_assumed_large():
+    unanswered = node({"engines": {"ollama": {"model": "smol"}}}, stack={"environment": {}})
+    assert unanswered.rental.download_gb == UNKNOWN_GB
 
 
 def test_the_create_call_has_the_label_and_the_key_and_no_secret(vast):

@@ -14,7 +14,7 @@ from tests.support import assets, docker
 from tests.support.downloads import Downloads
 from tests.support.hosts import BRIDGE
 from tests.support.nodes import MACHINES
-from tests.support.stacks import Stack, answer
+from tests.support.stacks import REDIRECTED, Stack, answer
 
 REAL = json.loads(os.environ.get("GPUNODE_CONTRACT_MACHINE", "null"))
 KINDS = ["real"] if REAL else ["local", "ssh", "docker", "hyperstack", "vast"]
@@ -38,9 +38,7 @@ def counted(machine, **more):
 def real():
     cap = float(os.environ["GPUNODE_CONTRACT_USD_PER_HOUR"])
     passed = ("HYPERSTACK_API_KEY", "VAST_API_KEY", "XDG_CONFIG_HOME")
-    redirected = ["HYPERSTACK_API_URL", "VAST_URL", "GPUNODE_IP_LOOKUP_URL", "HF_ENDPOINT"]
-    redirected += ["GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL"]
-    environment = {name: os.environ.get(name, "") for name in (*passed, *redirected)}
+    environment = {name: os.environ.get(name, "") for name in (*passed, *REDIRECTED)}
     engine = {"model": {"hf": assets.CHAT_REPOSITORY}}
     engine |= json.loads(os.environ.get("GPUNODE_CONTRACT_ENGINE", "{}"))
     return Kind(counted(REAL), environment, engine, {"max_usd_per_hour": cap})

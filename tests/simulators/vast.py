@@ -22,6 +22,7 @@ _OFFER = {
     "gpu_name": "RTX 4090",
     "num_gpus": 1,
     "gpu_ram": 24564,
+    "compute_cap": 890,
     "gpu_arch": "nvidia",
     "disk_space": 500.0,
     "inet_down": 900.0,
@@ -148,7 +149,9 @@ class Vast(Simulator):
         number = len(self.offers) + 1
         ids = {"id": number, "ask_contract_id": number, "machine_id": 80 + number}
         self.offers[number] = _OFFER | ids | {"dph_base": price, "min_bid": price / 2} | fields
-        return self.offers[number]
+        offer = self.offers[number]
+        offer["gpu_total_ram"] = offer["num_gpus"] * offer["gpu_ram"]
+        return offer
 
     def machines(self):
         with self.lock:

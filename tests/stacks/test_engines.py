@@ -144,7 +144,6 @@ def test_what_cannot_be_installed_or_fetched_is_explained(stack, downloads):
     # The real program, without the libraries that it needs.
     bare = {"llama/llama-server": (assets.conda("llamacpp") / "bin/llama-server").read_bytes()}
     lacking = downloads.add_file("bare.tar.gz", archive(stack.folder / "bare.tar.gz", bare))
-    downloads.add_repository("test/gated", {"a.gguf": b""}, token="other")
     ollama = by_path("ollama")["ollama"] | {"type": "ollama"}
     cases = {
         "lacking": ({"type": "llamacpp", "model": SMOL, **lacking}, "the library libllama"),
@@ -153,8 +152,6 @@ def test_what_cannot_be_installed_or_fetched_is_explained(stack, downloads):
             f"has the checksum {digest(assets.ollama_release())}",
         ),
         "unreleased": ({"type": "ollama", "version": "9.9.9"}, "HTTP 404; check version"),
-        "absent": ({"type": "ollama", "install": {"path": "/no/ollama"}}, "correct install.path"),
-        "gated": ({**ollama, "model": {"hf": "test/gated"}}, "needs a valid gpunode:hf_token"),
         "misspelt": (
             {**ollama, "model": f"{downloads.url}/library/smoll"},
             "check the name and tag",
@@ -164,6 +161,13 @@ def test_what_cannot_be_installed_or_fetched_is_explained(stack, downloads):
     lines = stack.up("--continue-on-error", ok=False).text.splitlines()
     for name, (_, said) in cases.items():
         assert any(f".{name}: " in line and said in line for line in lines), (name, lines)
+
+    # These two are known before any step runs.
+    absent = serving(stack, {"ollama": {"install": {"path": "/no/ollama"}}}).up(ok=False)
+    assert "/no/ollama is no program on the node; correct install.path" in absent.text
+    downloads.add_repository("test/gated", {"a.gguf": b""}, token="other")
+    gated = serving(stack, by_path("ollama", model={"hf": "test/gated"}))
+    assert "needs a valid gpunode:hf_token" in gated.preview(ok=False).text
 
 
 def test_a_source_archive_is_built_with_cmake(stack, downloads):

@@ -132,17 +132,20 @@ class Downloads(http.server.ThreadingHTTPServer):
         listed = [{"name": name, "digest": f"sha256:{digest(c)}"} for name, c in files.items()]
         self.files[f"/api/repos/{repository}/releases/tags/{tag}"] = _json({"assets": listed})
 
-    def add_repository(self, name, files, token=None):
+    def add_repository(self, name, files, token=None, sizes=None, commit=_COMMIT):
+        """`sizes` are listed in place of the files' own."""
         tree = [
             {"type": "file", "path": file, "size": _size(content), "lfs": {"oid": digest(content)}}
+            | ({"size": sizes[file]} if file in (sizes or {}) else {})
             for file, content in files.items()
         ]
         self.files[f"/api/models/{name}/tree/main"] = _json(tree)
-        self.files[f"/api/models/{name}/revision/main"] = _json({"sha": _COMMIT})
-        self.files[f"/api/models/{name}/tree/{_COMMIT}"] = _json(tree)
+        self.files[f"/api/models/{name}/revision/main"] = _json({"sha": commit})
+        self.files[f"/api/models/{name}/tree/{commit}"] = _json(tree)
         for file, content in files.items():
-            path = f"/{name}/resolve/{_COMMIT}/{file}"
-            self.redirects[path], self.files[f"/cdn/{name}/{file}"] = f"/cdn/{name}/{file}", content
+            path = f"/{name}/resolve/{commit}/{file}"
+            stored = f"/cdn/{name}/{file}" if commit == _COMMIT else f"/cdn/{commit}/{file}"
+            self.redirects[path], self.files[stored] = stored, content
             if token:
                 self.tokens[path] = token
 

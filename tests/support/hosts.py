@@ -69,6 +69,17 @@ class Host:
             f"apt-get -qq update; apt-get -qq install --no-install-recommends {' '.join(packages)}"
         )
 
+    def start_docker(self):
+        self.install("docker.io")
+        settings = (
+            '{"iptables": false, "bridge": "none", "exec-opts": ["native.cgroupdriver=cgroupfs"]}'
+        )
+        self.run(
+            "mkdir -p /etc/docker /var/lib/docker; systemctl stop docker;"
+            f"mount -t tmpfs none /var/lib/docker; echo '{settings}' >/etc/docker/daemon.json;"
+            "systemctl reset-failed; systemctl start docker"
+        )
+
     def listeners(self):
         return {line.split()[4] for line in self.run("ss -Hltun").splitlines()}
 

@@ -8,7 +8,7 @@ from gpunode import clouds
 from gpunode.clouds import budget
 from gpunode.plan.rental import node_token
 from gpunode.remote import keys
-from tests.support.plans import plan
+from tests.support.plans import informed, plan
 
 MACHINES = {
     "hyperstack": {"provider": "hyperstack", "region": "CANADA-1", "flavor": "n3-L40x1"},
@@ -34,7 +34,9 @@ class Node:
             key: value for key, value in (MACHINES[provider] | keys).items() if value is not None
         }
         planned = plan({"chat": {"machine": machine, **(group or {})}}, **(stack or {}))
-        self.rental = planned.nodes[index].rental
+        self.rental = (
+            (informed(planned) if stack and "environment" in stack else planned).nodes[index].rental
+        )
         self.stack_token = stack_token or secrets.token_hex(8)
         self.allow_from, self.state = ["203.0.113.7/32"], {}
 
@@ -46,7 +48,8 @@ class Node:
             return inputs | rental.volume.model_dump()
         if kind == "firewall":
             more = {"instance": self.machine["instance"], "allow_from": self.allow_from}
-            return inputs | more | {"condition": "in place"}
+            peers = {"peers": True} if rental.in_cluster else {}
+            return inputs | more | peers | {"condition": "in place"}
         inputs["token"] = node_token(self.stack_token, rental.node)
         if kind == "machine":
             inputs |= {"account": self.state["claim"]["account"], "private_key": _private_key()}

@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+from gpunode.models.lookup import look_up
+from gpunode.plan import models
 from gpunode.plan.fleet import plan_fleet
 from gpunode.plan.setting import Setting
+from tests.support.stacks import NOWHERE
 
 
 def plan(groups, folder=Path("."), environment=None, **keys):
@@ -12,8 +15,18 @@ def plan(groups, folder=Path("."), environment=None, **keys):
     config = {
         f"gpunode:{k}": v if isinstance(v, str) else json.dumps(v) for k, v in written.items()
     }
-    setting = Setting("gpunode", "test", folder, environment or {})
+    setting = Setting(
+        "gpunode",
+        "test",
+        folder,
+        dict.fromkeys(["GPUNODE_OLLAMA_URL"], NOWHERE) | (environment or {}),
+    )
     return plan_fleet(config, ["gpunode:secrets", "gpunode:hf_token"], setting)
+
+
+def informed(planned):
+    queries = models.queries(planned.nodes)
+    return planned.informed({key: look_up(q, planned.hf_token) for key, q in queries.items()})
 
 
 def node(**group):

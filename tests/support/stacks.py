@@ -20,6 +20,8 @@ REPOSITORY = Path(__file__).parent.parent.parent
 WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 PROJECT = f"gpunode{WORKER or ''}"  # loopback ports follow from it, and workers share those
 NOWHERE = "http://127.0.0.1:1"
+REDIRECTED = ["GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL", "GPUNODE_OLLAMA_URL", "HF_ENDPOINT"]
+REDIRECTED += ["HYPERSTACK_API_URL", "VAST_URL", "GPUNODE_IP_LOOKUP_URL"]
 AWKWARD = 'it\'s "$(touch pwned)" `id` 100% %h {env.HOME} {} [a]* \\ ; # é'
 ONE_THREAD = ["-t", "1"]  # on busy cores llama.cpp is faster so
 
@@ -79,10 +81,7 @@ class Stack:
             "PULUMI_SKIP_UPDATE_CHECK": "true",
             "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
             "PULUMI_DEBUG_COMMANDS": "true",  # for --event-log
-            **dict.fromkeys(
-                ("GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL", "HF_ENDPOINT"), NOWHERE
-            ),
-            **dict.fromkeys(("HYPERSTACK_API_URL", "VAST_URL", "GPUNODE_IP_LOOKUP_URL"), NOWHERE),
+            **dict.fromkeys(REDIRECTED, NOWHERE),
             "CI": "",
             "XDG_CONFIG_HOME": str(folder),
             **(environment or {}),

@@ -107,12 +107,12 @@ PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
     ],
 )
 def test_a_repositorys_files_are_chosen(names, wanted, chosen):
-    assert model_files.choose_files(names, wanted, safetensors=True) == chosen
+    assert model_files.choose_files(names, wanted, "either") == chosen
 
 
 def test_an_open_choice_lists_the_files():
     with pytest.raises(StepError, match=r"one of: a\.gguf, b\.gguf"):
-        model_files.choose_files(["a.gguf", "b.gguf"], None, safetensors=False)
+        model_files.choose_files(["a.gguf", "b.gguf"], None, "gguf")
 
 
 @pytest.mark.parametrize(

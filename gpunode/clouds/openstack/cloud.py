@@ -12,6 +12,7 @@ from gpunode.clouds.openstack.catalog import Catalog
 from gpunode.clouds.openstack.credentials import Credentials
 from gpunode.clouds.openstack.survey import Survey
 from gpunode.node import Json
+from gpunode.plan import gpus
 from gpunode.plan.rental import PREFIX, Order, Rental
 
 _SERIAL_LENGTH = 20  # virtio-blk cuts a volume's id to this
@@ -66,7 +67,13 @@ class OpenStack(Cloud):
         """Nova does not tell what is in stock, so this is only the flavor."""
         flavor = self.catalog.flavor(rental.machine["flavor"])
         text = f"{flavor['name']} in {self.api.scope.region}"
-        return [Offer(flavor["id"], text, rental.machine.get("usd_per_hour", 0), details=flavor)]
+        price = rental.machine.get("usd_per_hour", 0)
+        # Where the cloud shows it, this is the GPU's name and how many there are.
+        name, _, count = (
+            flavor.get("extra_specs", {}).get("pci_passthrough:alias", "").partition(":")
+        )
+        found = gpus.by_name(name, int(count)) if count.isdecimal() else None
+        return [Offer(flavor["id"], text, price, details=flavor, gpus=found)]
 
     def rent(self, offer: Offer, order: Order) -> str:
         zone = self.catalog.zone(order.machine.get("zone"))

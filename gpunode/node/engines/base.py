@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import shutil
 from pathlib import Path
 from typing import ClassVar
 
 from gpunode.node import Json, conda, files, tools
-from gpunode.node.engines.ledger import Ledger, source_id
+from gpunode.node.engines.ledger import Ledger
 from gpunode.node.errors import StepError
 from gpunode.node.explain import run_once
 from gpunode.node.job import Job
+from gpunode.node.model_files import source_id
 from gpunode.node.services import Service
 
 
 class Engine(abc.ABC):
     PROGRAM: ClassVar[str]
     READY_PATH: ClassVar[str]
+    VERSION_ARGUMENTS: ClassVar[tuple[str, ...]] = ("--version",)
 
     def __init__(self, job: Job, params: Json) -> None:
         self.job = job
@@ -34,10 +37,23 @@ class Engine(abc.ABC):
     def ensure_installed(self) -> Path:
         def install() -> Path:
             binary = self._install(self.params["install"])
-            run_once(self.job, [binary, "--version"])
+            self.run_once(binary)
             return binary
 
-        return tools.ensure(self.job, self.installation, install)
+        return tools.ensure(self.job, self.installation, install, self.is_whole)
+
+    def is_whole(self, main: Path) -> bool:
+        """Whether what the installation has outside its folder is still there."""
+        return True
+
+    def run_once(self, main: Path) -> None:
+        run_once(self.job, [main, *self.VERSION_ARGUMENTS])
+
+    def uninstall(self, installation: Path) -> None:
+        files.remove(installation)
+
+    def starting(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def _install(self, settings: Json) -> Path:
         if settings["method"] == "path":
@@ -68,7 +84,7 @@ class Engine(abc.ABC):
         """Drop the versions and the downloaded models that these parameters no longer name."""
         for other in files.children(self.installation.parent):
             if other != self.installation:
-                files.remove(other)
+                self.uninstall(other)
         with self.ledger.locked(self.job):
             self.withdraw_other_models()
             entries, wanted = self.ledger.read(), {source_id(model) for model in self.models}

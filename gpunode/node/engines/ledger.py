@@ -7,14 +7,9 @@ from pathlib import Path
 
 from gpunode.node import Json, files, hub, locks
 from gpunode.node.job import Job
+from gpunode.node.model_files import source_id
 
 FORMAT = 1
-_SOURCE_KEYS = ("ollama", "hf", "file", "revision", "sha256")
-
-
-def source_id(model: Json) -> str:
-    """Names a model's content. A URL is only one way to the file that its checksum names."""
-    return files.fingerprint({key: model[key] for key in _SOURCE_KEYS if key in model})
 
 
 class Ledger:
@@ -42,6 +37,7 @@ class Ledger:
     def commit_of(self, job: Job, model: Json) -> str | None:
         """A revision is resolved once, so that a resumed or repeated download is the same model."""
         if "commit" not in self.entry(model):
-            self.update(model, commit=hub.pin(job, model))
+            pinned = job.context.get("commits", {}).get(source_id(model))
+            self.update(model, commit=pinned or hub.pin(job, model))
         commit: str | None = self.entry(model)["commit"]
         return commit

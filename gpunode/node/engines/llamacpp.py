@@ -6,12 +6,12 @@ import os
 import re
 from pathlib import Path
 
-from gpunode.node import Json, files, gguf, hub, model_files
+from gpunode.node import Json, gguf, model_files
 from gpunode.node.engines import llamacpp_install
-from gpunode.node.engines.base import Engine
-from gpunode.node.engines.ledger import source_id
+from gpunode.node.engines.on_files import OnFiles
 from gpunode.node.errors import StepError
 from gpunode.node.job import output_of
+from gpunode.node.model_files import source_id
 from gpunode.node.services import Service
 
 _ALL_LAYERS = "999"  # older builds do not know "all"
@@ -26,7 +26,8 @@ def offloaded_share(log: list[str]) -> float | None:
     return None
 
 
-class LlamaCpp(Engine):
+class LlamaCpp(OnFiles):
+    FORMAT = "gguf"
     PROGRAM = "llama-server"
     READY_PATH = "/health"
 
@@ -35,32 +36,12 @@ class LlamaCpp(Engine):
         install = llamacpp_install.from_source if source else llamacpp_install.from_release
         return install(self.job, settings, self.installation)
 
-    def has(self, model: Json) -> bool:
-        folder, stamps = (
-            self.download_folder(source_id(model)),
-            self.ledger.entry(model).get("files"),
-        )
-        return stamps is not None and all(files.stamp(folder / n) == s for n, s in stamps.items())
-
-    def add_models(self) -> None:
-        for model in self.models:
-            if self.has(model):
-                continue
-            folder = self.download_folder(source_id(model))
-            commit = self.ledger.commit_of(self.job, model)
-            names = list(hub.fetch_model(self.job, model, commit, folder, safetensors=False))
-            self.ledger.update(
-                model,
-                files={name: files.stamp(folder / name) for name in names},
-                main=names[0],
-                embedding=gguf.is_embedding_model(folder / names[0]),
-            )
+    def is_embedding_model(self, folder: Path, names: list[str]) -> bool:
+        return gguf.is_embedding_model(folder / names[0])
 
     def _options(self, model: Json) -> dict[str, str]:
         """A model's own options, with paths relative to the service's folder."""
-        entry = self.ledger.entry(model)
-        if "main" not in entry:
-            raise StepError(f"the model {model['name']} is missing; run pulumi up, with a refresh")
+        entry = self.entry(model)
         folder = self.download_folder(source_id(model)).relative_to(self.folder)
         options = {"model": str(folder / entry["main"])}
         for projector in filter(model_files.is_projector, entry["files"]):
@@ -95,9 +76,6 @@ class LlamaCpp(Engine):
         if any(re.search(r"[;#\r\n]", value) for value in options.values()):
             raise StepError(f"the file of {model['name']} cannot be listed; give it its own engine")
         return f"[{model['name']}]\n" + "".join(f"{k} = {v}\n" for k, v in options.items())
-
-    def embeds(self, model: Json) -> bool:
-        return bool(model.get("embedding", self.ledger.entry(model).get("embedding")))
 
     def gpu_share(self, model: Json, log: list[str]) -> float:
         # A build without a usable GPU still claims to have offloaded the layers asked for.

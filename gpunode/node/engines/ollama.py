@@ -10,9 +10,9 @@ from pathlib import Path
 from gpunode.node import Json, files, hub, loopback, tools
 from gpunode.node.engines import ollama_staging
 from gpunode.node.engines.base import Engine
-from gpunode.node.engines.ledger import source_id
 from gpunode.node.engines.ollama_store import Store
 from gpunode.node.errors import SourceUnavailable, StepError
+from gpunode.node.model_files import source_id
 from gpunode.node.ollama_names import same_name
 from gpunode.node.releases import Release, for_architecture
 from gpunode.node.services import Service
@@ -78,7 +78,7 @@ class Ollama(Engine):
     def _fetch(self, model: Json) -> dict[str, str]:
         folder = self.download_folder(source_id(model))
         commit = self.ledger.commit_of(self.job, model)
-        digests = hub.fetch_model(self.job, model, commit, folder, safetensors=True)
+        digests = hub.fetch_model(self.job, model, commit, folder, "either")
         return {name: digest or files.checksum(folder / name) for name, digest in digests.items()}
 
     def service(self, name: str) -> Service:

@@ -23,18 +23,24 @@ class Service:
     env: dict[str, str] = field(default_factory=dict)
     folder: Path | None = None  # its working folder, and the one it may write besides its home
     settings: dict[Path, str] = field(default_factory=dict)  # files that it reads when it starts
+    needs_tmp: bool = False
+    locks_memory: bool = False
+    container: str | None = None  # its name. The command is then Docker's, and runs as root
 
 
 def launch_script(layout: Layout, service: Service) -> str:
     home = str(layout.engine_home)
     mark = shlex.quote(f"{processes.MARK}={processes.mark(layout, service.name)}")
-    env = {"HOME": home, "TMPDIR": home, **service.env}
+    # Docker's command must not read settings that the engines' user can write.
+    env = {"HOME": "/root"} if service.container else {"HOME": home, "TMPDIR": home, **service.env}
+    stale = [f"docker rm --force {service.container} >/dev/null 2>&1"] if service.container else []
     lines = [
         "# Written by gpunode. `pulumi up` undoes changes.",
         "# Children of a killed predecessor would hold on to the port and the GPU.",
         f"for pid in $(grep -lszxF -e {mark} /proc/[0-9]*/environ | cut -d/ -f3); do",
         '    kill -9 "$pid"',
         "done",
+        *stale,
         f"cd {shlex.quote(str(service.folder or home))} || exit",
         f"export {mark}",
         *(f"export {name}={shlex.quote(value)}" for name, value in sorted(env.items())),

@@ -30,16 +30,22 @@ class Systemd(Manager):
 
     def _text(self, service: Service) -> str:
         folders = " ".join(quote_path(p) for p in (self.layout.engine_home, service.folder) if p)
+        user, docker, more = ENGINE_USER, "", ""
+        if service.container:
+            user, docker = "root", " docker.service"
+            more = f"ExecStopPost=-docker rm --force {service.container}\n"
+        more += "PrivateTmp=yes\n" * service.needs_tmp
+        more += "LimitMEMLOCK=infinity\n" * service.locks_memory
         return f"""\
 # Written by gpunode. `pulumi up` undoes changes.
 [Unit]
 Description=gpunode {service.name}
-After=network.target
+After=network.target{docker}
 RequiresMountsFor={folders}
 StartLimitIntervalSec=0
 
 [Service]
-User={ENGINE_USER}
+User={user}
 ExecStart=/bin/sh {quote_path(self.script(service.name))}
 SyslogIdentifier=gpunode-{service.name}
 Restart=always
@@ -48,7 +54,7 @@ TimeoutStopSec=15
 NoNewPrivileges=yes
 ProtectSystem=strict
 ReadWritePaths={folders}
-
+{more}
 [Install]
 WantedBy=multi-user.target
 """

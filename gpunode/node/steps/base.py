@@ -1,4 +1,4 @@
-"""The engines' user and folders."""
+"""The engines' user and folders, and the guard of their ports."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import pwd
 import ssl
 
-from gpunode.node import Json, packages, processes, services
+from gpunode.node import Json, guard, packages, processes, services
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job, output_of
 from gpunode.node.layout import ENGINE_USER
@@ -43,7 +43,8 @@ def check(job: Job) -> list[str]:
         return [f"the user {ENGINE_USER} is missing"]
     if home.stat().st_uid != account.pw_uid:
         return [f"{home} has another owner"]
-    return [f"{ENGINE_USER} is not in the group {group}" for group in _missing_groups()]
+    missing = [f"{ENGINE_USER} is not in the group {group}" for group in _missing_groups()]
+    return missing + guard.check(job)
 
 
 def apply(job: Job) -> Json:
@@ -56,6 +57,7 @@ def apply(job: Job) -> Json:
             packages.install(job, ["ca-certificates"])
     layout.engine_home.mkdir(parents=True, exist_ok=True, mode=0o700)
     layout.give_to_engine(layout.engine_home)
+    guard.apply(job)
     return {}
 
 

@@ -16,9 +16,10 @@ def check(job: Job) -> list[str]:
     }
     if job.layout.kind != "systemd":
         folders["supervisor"] = tools.package_folder(job.layout, tools.SUPERVISOR)
-    return [
-        f"{name} is missing or was changed" for name, f in folders.items() if not tools.installed(f)
-    ]
+    missing = [name for name, folder in folders.items() if not tools.installed(folder)]
+    if (main := tools.installed(engine.installation)) and not engine.is_whole(main):
+        missing.append(job.params["type"])
+    return [f"{name} is missing or was changed" for name in missing]
 
 
 def apply(job: Job) -> Json:
@@ -29,4 +30,7 @@ def apply(job: Job) -> Json:
 
 
 def remove(job: Job) -> None:
-    files.remove(engines.of(job, job.params).installation.parent)
+    engine = engines.of(job, job.params)
+    for installation in files.children(engine.installation.parent):
+        engine.uninstall(installation)
+    files.remove(engine.installation.parent)

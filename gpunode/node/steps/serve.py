@@ -2,137 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import signal
-import time
 from pathlib import Path
 
-from gpunode.node import Json, engines, files, loopback, processes, proxy, services, tools, trial
+from gpunode.node import Json, files, loopback, proxy, services
+from gpunode.node.endpoint import Endpoint
 from gpunode.node.errors import StepError
 from gpunode.node.explain import first_fatal
 from gpunode.node.job import TAIL_LINES, Job
 
 INTERRUPTIBLE = False
 
-_ROLLBACK_SECONDS = 600
-_RELOAD_SECONDS = 5
-
-
-class Endpoint:
-    """One engine behind its proxy, as one set of parameters describes them."""
-
-    def __init__(self, job: Job, params: Json) -> None:
-        self.job = job
-        self.params = params
-        self.engine = engines.of(job, params)
-        self.manager = services.manager(job.layout)
-        self.engine_name = f"engine.{params['name']}"
-        self.proxy_name = f"proxy.{params['name']}"
-        self.proxy_file = self.manager.folder(self.proxy_name) / "caddy.json"
-        self._log_start: str | None = None
-
-    def switch(self, patience: float = float("inf")) -> list[Json]:
-        """Run with these settings. Returns the models that need testing because of it."""
-        self._log_start = self.manager.log(self.engine_name, None, 1)[1]
-        # The proxy comes first, so that a revoked key stays revoked whatever the engine does.
-        self._switch_proxy()
-        restarted = self.manager.converge(self.job, self.engine.service(self.engine_name))
-        self._wait_for_engine(patience)
-        published = self.engine.publish_models()
-        return self.engine.models if restarted else published
-
-    def _switch_proxy(self) -> None:
-        port, keys = self.params["port"], list(self.job.secrets["api_keys"].values())
-        text, revision = proxy.configuration(
-            port, self.params["engine_port"], self.params["routes"], keys
-        )
-        self.manager.write_private(self.proxy_file, text)
-        caddy = tools.caddy(self.job, self.params["caddy"])
-        service = services.Service(
-            self.proxy_name, [str(caddy), "run", "--config", str(self.proxy_file)]
-        )
-        log_start = self.manager.log(self.proxy_name, None, 1)[1]
-
-        def is_current() -> bool:
-            return proxy.running_revision(port) == revision
-
-        if not self.manager.converge(self.job, service) and not is_current():
-            # A reload lets the answers in flight finish.
-            if pid := self.manager.pid(self.proxy_name):
-                os.kill(pid, signal.SIGUSR1)
-            if not processes.wait_until(is_current, _RELOAD_SECONDS):
-                self.manager.restart(self.job, self.proxy_name)
-        pid = self.manager.pid(self.proxy_name)
-        processes.wait_until(lambda: is_current() or self._has_died(self.proxy_name, pid), 60)
-        if not is_current():
-            lines = self.manager.log(self.proxy_name, log_start, 200)[0]
-            reason = first_fatal(lines) or "see gpunode logs"
-            raise StepError(f"the proxy did not start: {reason}", lines[-TAIL_LINES:])
-        self.job.memory["proxy_revision"] = revision
-
-    def _has_died(self, name: str, pid: int | None) -> bool:
-        return pid is None or self.manager.pid(name) != pid
-
-    def _wait_for_engine(self, patience: float) -> None:
-        pid, started = self.manager.pid(self.engine_name), time.monotonic()
-        while True:
-            ready = loopback.status_of(self.params["engine_port"], self.engine.READY_PATH) == 200
-            if self._has_died(self.engine_name, pid):
-                raise StepError("the engine ended while starting")
-            if ready:
-                return
-            waited = time.monotonic() - started
-            if waited > patience:
-                raise StepError(f"the engine was not ready after {waited:.0f} s")
-            self.job.progress(f"waiting for the engine to load ({waited:.0f} s)")
-            time.sleep(0.2)
-
-    def test(self, models: list[Json]) -> Json:
-        port, key = self.params["port"], next(iter(self.job.secrets["api_keys"].values()))
-        trial.demands_key(port)
-        listed = trial.listed_models(port, key)
-        for model in self.engine.models:
-            if not self.engine.is_listed(model, listed):
-                raise StepError(f"the engine lists {listed}, and not {model['name']}")
-        figures = {}
-        for model in models:
-            name = model["name"]
-            self.job.note(f"testing {name}")
-            ask = trial.embed if self.engine.embeds(model) else trial.chat
-            figures[name] = ask(port, key, name)
-            if self.params["device"] == "gpu":
-                self._expect_gpu(model)
-            self.job.sink("result", trial.summary(name, figures[name]))
-        return figures
-
-    def _expect_gpu(self, model: Json) -> None:
-        share = self.engine.gpu_share(model, self.engine_log())
-        if share == 0:
-            raise StepError(
-                f"{model['name']} runs on the CPU, not the GPU; check nvidia-smi and that this "
-                "build has CUDA, or write device: cpu"
-            )
-        if share < 1 and not self.params.get("partial_offload"):
-            raise StepError(
-                f"only {share:.0%} of {model['name']} is on the GPU; lower context, "
-                "pick a smaller model, or write partial_offload: true"
-            )
-
-    def engine_log(self) -> list[str]:
-        return self.manager.log(self.engine_name, self._log_start, 5000)[0]
-
-    def watched_files(self) -> list[Path]:
-        names = (self.engine_name, self.proxy_name)
-        return [
-            *map(self.manager.script, names),
-            *map(self.manager.definition, names),
-            *self.engine.service(self.engine_name).settings,
-            self.proxy_file,
-        ]
-
-    def stop(self) -> None:
-        for name in (self.proxy_name, self.engine_name):
-            self.manager.remove(self.job, name)
+_ROLLBACK_SECONDS = 1800  # a large model loads for a long time
 
 
 def check(job: Job) -> list[str]:
@@ -142,9 +22,9 @@ def check(job: Job) -> list[str]:
         for path, digest in memory["files"].items()
         if files.checksum_if_present(Path(path)) != digest
     ]
-    for name in (endpoint.engine_name, endpoint.proxy_name):
+    for name in endpoint.services:
         drift += endpoint.manager.problems(name)
-    if not drift:
+    if not drift and not endpoint.is_worker:
         if proxy.running_revision(job.params["port"]) != memory["proxy_revision"]:
             drift.append("the proxy runs with other settings")
         if loopback.status_of(job.params["engine_port"], endpoint.engine.READY_PATH) != 200:
@@ -175,6 +55,8 @@ def apply(job: Job) -> Json:
         cause = first_fatal(lines)
         problem = f"{error}: {cause}" if cause else str(error)
         log = getattr(error, "log", None) or lines[-TAIL_LINES:]
+        if job.context.get("restores_later"):
+            raise StepError(problem, log) from error
         outcome = _roll_back(job, endpoint)
         for name in paused:
             endpoint.manager.restart(job, name)
@@ -182,6 +64,7 @@ def apply(job: Job) -> Json:
             outcome = f"{outcome} What it was to replace is started again."
         raise StepError(f"{problem}. {outcome}", log) from error
     untested.unlink()
+    _log_mark(job).unlink(missing_ok=True)
     job.memory["files"] = {str(path): files.checksum(path) for path in endpoint.watched_files()}
     endpoint.engine.prune()
     return {"tests": figures}
@@ -220,3 +103,39 @@ def _roll_back(job: Job, failed: Endpoint) -> str:
 
 def remove(job: Job) -> None:
     Endpoint(job, job.params).stop()
+
+
+# The phases in which `gpunode.remote.cluster` switches all nodes together. None changes the record.
+
+
+def prepare(job: Job) -> Json:
+    """Fails on what can be known without stopping anything."""
+    endpoint = Endpoint(job, job.params)
+    endpoint.engine.service(endpoint.engine_name)
+    return {}
+
+
+def _log_mark(job: Job) -> Path:
+    return job.layout.steps / job.name / "joined.json"
+
+
+def pause(job: Job) -> Json:
+    """Returns the `cause`, if the engine has failed since it joined."""
+    endpoint, mark = Endpoint(job, job.params), files.read_json(_log_mark(job))
+    _log_mark(job).unlink(missing_ok=True)
+    endpoint.log_start = mark.get("log_start")
+    cause = first_fatal(endpoint.engine_log()) if mark else None
+    endpoint.manager.pause(endpoint.engine_name)
+    return {"cause": cause}
+
+
+def join(job: Job) -> Json:
+    endpoint = Endpoint(job, job.params)
+    _pause_leaving_engines(job, endpoint.manager)
+    endpoint.switch()
+    files.write_json(_log_mark(job), {"log_start": endpoint.log_start})
+    return {}
+
+
+def restore(job: Job) -> Json:
+    return {"outcome": _roll_back(job, Endpoint(job, job.params))}

@@ -1,6 +1,7 @@
 """What all engines' rules share."""
 
 import abc
+import re
 import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ OPENAI_ROUTES = (
     "POST /v1/responses",
 )
 
+LOOPBACK = "the engine stays on loopback, and engine_port sets its port"
+KEYS = "the proxy checks the keys of gpunode:clients"
+_FOR_A_SHARE = ("memory_share", "tensor_parallel", "pipeline_parallel", "image")
+_PARSERS = ("tool_parser", "reasoning_parser")
+
 Refusals = Iterator[tuple[KeyPath, str]]
 
 
@@ -32,6 +38,8 @@ class Build:
     version: str
     gigabytes: float  # what installing it needs, with its download
     oldest_driver: int = 0
+    oldest_capability: str = ""
+    oldest_glibc: str = ""
 
 
 class EngineRules(abc.ABC):
@@ -39,6 +47,12 @@ class EngineRules(abc.ABC):
     ROUTES: ClassVar[tuple[str, ...]]
     BUILDS: ClassVar[dict[tuple[str, str], Build]]  # by method and device
     RESERVED_ENV: ClassVar[dict[str, str]]  # each with what to do instead
+    RESERVED_ARGS: ClassVar[dict[str, str]] = {}
+    FORMAT: ClassVar[str]  # which of a repository's files it takes; see gpunode.node.model_files
+    CHANGES_THE_NEED: ClassVar[re.Pattern[str]]  # finds arguments and variables that do so
+    TAKES_A_SHARE: ClassVar[bool] = False  # a fixed one of each GPU; only these can span nodes
+    USUAL_INSTALL: ClassVar[str] = "release"
+    VERSION_ARGUMENTS: ClassVar[tuple[str, ...]] = ("--version",)
 
     def refusals(self, engine: Engine) -> Refusals:
         """What this engine cannot do of what is written, with the key's path."""
@@ -46,8 +60,18 @@ class EngineRules(abc.ABC):
             unused = ["version", "url", "sha256"]
         else:
             unused = ["url", "sha256"] if engine.install == "conda" else []
-            if (engine.install, "cpu") not in self.BUILDS:
-                yield ["install"], f"{self.TITLE} is not built from source; use release or conda"
+            if not self.can_install(engine):
+                methods = " or ".join(dict.fromkeys(method for method, _ in self.BUILDS))
+                how = "built from source" if engine.install == "source" else "installed that way"
+                yield ["install"], f"{self.TITLE} is not {how}; use {methods}"
+        for key in () if self.TAKES_A_SHARE else (*_FOR_A_SHARE, *_PARSERS):
+            if getattr(engine, key):
+                yield [key], "is for vLLM and SGLang; remove it"
+        for index, argument in enumerate(engine.args):
+            # The engines read an underscore in a flag as a hyphen.
+            flag = argument.partition("=")[0].replace("_", "-")
+            if flag in self.RESERVED_ARGS:
+                yield ["args", index], f"{flag} cannot be set; {self.RESERVED_ARGS[flag]}"
         for key in unused:
             if getattr(engine, key):
                 yield [key], "has no effect with this install; remove it"
@@ -56,17 +80,24 @@ class EngineRules(abc.ABC):
         for name in sorted(engine.env.keys() & self.RESERVED_ENV):
             yield ["env", name], f"cannot be set; {self.RESERVED_ENV[name]}"
 
+    def can_install(self, engine: Engine) -> bool:
+        return (engine.install, "gpu") in self.BUILDS
+
     def build(self, engine: Engine) -> Build:
         if isinstance(engine.install, Installed):
             return Build("", 0)
-        return self.BUILDS[engine.install, str(engine.device)]
+        return self.BUILDS[str(engine.install), str(engine.device)]
 
     def install(self, engine: Engine) -> Json:
         if isinstance(engine.install, Installed):
             return {"method": "path", "path": engine.install.path}
         version, cuda = engine.version or self.build(engine).version, engine.device == "gpu"
         given = engine.model_dump(include={"url", "sha256"}, exclude_none=True)
-        return {"method": engine.install, **given, **self.settings(engine.install, version, cuda)}
+        return {
+            "method": engine.install,
+            **given,
+            **self.settings(str(engine.install), version, cuda),
+        }
 
     def model(self, model: Model) -> Json:
         """A model with its source and its name. Raises ValueError if it cannot be served."""

@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from gpunode.node import Json
-from gpunode.plan.engines.base import OPENAI_ROUTES, Build, EngineRules, Refusals
+from gpunode.plan.engines.base import KEYS, LOOPBACK, OPENAI_ROUTES, Build, EngineRules, Refusals
 from gpunode.plan.needs import Source, origin
 from gpunode.plan.setting import Setting
 from gpunode.spec.engines import REPOSITORY_PATTERN, Engine
 
-_LOOPBACK = "the engine stays on loopback, and engine_port sets its port"
-_KEYS = "the proxy checks the keys of gpunode:clients"
 _MODELS = "use model or models"
 _TOOLS = "it would give clients the node's files and shell"
 _RESERVED_ARGS = {
-    **dict.fromkeys(("--host", "--port"), _LOOPBACK),
-    **dict.fromkeys(("--api-key", "--api-key-file"), _KEYS),
+    **dict.fromkeys(("--host", "--port"), LOOPBACK),
+    **dict.fromkeys(("--api-key", "--api-key-file"), KEYS),
     **dict.fromkeys(("-m", "--model", "-hf", "--hf-repo", "-a", "--alias"), _MODELS),
     **dict.fromkeys(("--models-dir", "--models-preset"), _MODELS),
     "--tools": _TOOLS,
@@ -25,6 +23,13 @@ _RESERVED_ARGS = {
 
 class LlamaCpp(EngineRules):
     TITLE = "llama.cpp"
+    FORMAT = "gguf"
+    RESERVED_ARGS: ClassVar = _RESERVED_ARGS
+    CHANGES_THE_NEED = re.compile(
+        r"cache.type|^-ct[kv]|moe|override|^-ot\b|gpu.layers|^-ngl|kv.offload|^-nkvo|rope|yarn|"
+        r"ctx.size|^-c$|rpc|UNIFIED_MEMORY",
+        re.IGNORECASE,
+    )
     ROUTES = (
         *OPENAI_ROUTES,
         "POST /v1/messages",
@@ -39,16 +44,16 @@ class LlamaCpp(EngineRules):
     )
     BUILDS: ClassVar = {
         ("release", "cpu"): Build("b11541", 0.5),
-        ("release", "gpu"): Build("b11541", 3, oldest_driver=525),
+        ("release", "gpu"): Build("b11541", 3, 525, "5.0"),
         ("conda", "cpu"): Build("9222", 1.5),
-        ("conda", "gpu"): Build("7880", 4, oldest_driver=525),
+        ("conda", "gpu"): Build("7880", 4, 525, "5.0"),
         ("source", "cpu"): Build("b11541", 2),
         ("source", "gpu"): Build("b11541", 4),
     }
     RESERVED_ENV: ClassVar = {
-        "LLAMA_ARG_HOST": _LOOPBACK,
-        "LLAMA_ARG_PORT": _LOOPBACK,
-        "LLAMA_API_KEY": _KEYS,
+        "LLAMA_ARG_HOST": LOOPBACK,
+        "LLAMA_ARG_PORT": LOOPBACK,
+        "LLAMA_API_KEY": KEYS,
         "LLAMA_ARG_TOOLS": _TOOLS,
     }
 
@@ -56,11 +61,6 @@ class LlamaCpp(EngineRules):
         yield from super().refusals(engine)
         if not engine.all_models:
             yield ["model"], "is missing; llama.cpp needs a model to start"
-        for index, argument in enumerate(engine.args):
-            # llama.cpp reads an underscore in a flag as a hyphen.
-            flag = argument.partition("=")[0].replace("_", "-")
-            if flag in _RESERVED_ARGS:
-                yield ["args", index], f"{flag} cannot be set; {_RESERVED_ARGS[flag]}"
 
     def settings(self, method: str, version: str, cuda: bool) -> Json:
         number = re.fullmatch(r"b?(\d{1,6})", version)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from gpunode.node import Json
 from gpunode.node.registries import PYPI
-from gpunode.plan.engines.base import OPENAI_ROUTES, Build, EngineRules, Refusals
+from gpunode.plan.engines.base import LOOPBACK, OPENAI_ROUTES, Build, EngineRules, Refusals
 from gpunode.plan.needs import Source
 from gpunode.plan.setting import Setting
 from gpunode.spec.engines import Engine, Model
@@ -29,6 +29,8 @@ def _parsed(name: str) -> re.Match[str]:
 
 class Ollama(EngineRules):
     TITLE = "Ollama"
+    FORMAT = "either"
+    CHANGES_THE_NEED = re.compile(r"KV_CACHE_TYPE|CONTEXT_LENGTH|UNIFIED_MEMORY")
     ROUTES = (
         *OPENAI_ROUTES,
         "GET /v1/models/*",
@@ -43,12 +45,12 @@ class Ollama(EngineRules):
     )
     BUILDS: ClassVar = {
         ("release", "cpu"): Build("0.33.3", 6),
-        ("release", "gpu"): Build("0.33.3", 6, oldest_driver=550),
+        ("release", "gpu"): Build("0.33.3", 6, 550, "5.0"),
         ("conda", "cpu"): Build("0.24.0", 0.5),
-        ("conda", "gpu"): Build("0.17.0", 4, oldest_driver=580),
+        ("conda", "gpu"): Build("0.17.0", 4, 580, "7.5"),
     }
     RESERVED_ENV: ClassVar = {
-        "OLLAMA_HOST": "the engine stays on loopback, and engine_port sets its port",
+        "OLLAMA_HOST": LOOPBACK,
         "OLLAMA_MODELS": "use the group's models_dir",
     }
 

@@ -1,0 +1,56 @@
+"""A model as it was when the stack first named it: its commit, its size and its shape."""
+
+import pulumi
+
+from dynamic_providers.lifecycle import Lifecycle
+from dynamic_providers.resource import StoredResource, secret
+from gpunode.node import Json
+from gpunode.plan.models import Query
+
+
+def _facts(props: Json, commit: str | None) -> Json:
+    from gpunode.models.lookup import look_up
+
+    query = Query(**props["context"]["query"])
+    return {
+        "facts": look_up(query, props["secrets"].get("hf_token"), commit).model_dump(mode="json")
+    }
+
+
+class PinLifecycle(Lifecycle):
+    """It never fails. The program reads a refusal, and reports it with the key's path."""
+
+    OUTPUTS = ("facts",)
+    COMPARED = ("wants_shape",)
+
+    def changes(self, olds: Json, news: Json) -> list[str]:
+        return super().changes(olds, news) + (["facts"] if "refusal" in olds["facts"] else [])
+
+    def create(self, news: Json) -> Json:
+        return _facts(news, None)
+
+    def update(self, olds: Json, news: Json) -> Json:
+        return _facts(news, None if "refusal" in olds["facts"] else olds["facts"].get("commit"))
+
+    def read(self, olds: Json) -> Json:
+        if "problem" not in olds["facts"]:
+            return {}
+        again = _facts(olds, olds["facts"].get("commit"))
+        return {} if again["facts"]["refusal"] else again  # the token may be an old one
+
+
+LIFECYCLE = PinLifecycle()
+
+
+class Pin(StoredResource, module="gpunode", name="Pin"):
+    facts: pulumi.Output[Json]
+
+    def __init__(
+        self, query: Query, hf_token: str | None, opts: pulumi.ResourceOptions | None = None
+    ) -> None:
+        inputs = {
+            "wants_shape": query.wants_shape,
+            "secrets": secret({"hf_token": hf_token if "hf" in query.source else None}),
+            "context": {"query": query.model_dump()},
+        }
+        super().__init__(LIFECYCLE, f"model/{query.key}", query.key, inputs, opts)

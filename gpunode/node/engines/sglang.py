@@ -1,0 +1,36 @@
+"""SGLang."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gpunode.node.engines.torch_server import TorchServer, flags
+
+
+class Sglang(TorchServer):
+    PROGRAM = "sglang"
+    VERSION_ARGUMENTS = ("version",)
+    READY_PATH = "/ready"  # /health would generate a token
+    CACHE_VARIABLE = "SGLANG_CACHE_DIR"
+    ADDRESS_VARIABLE = "SGLANG_HOST_IP"
+
+    def options(self, folder: Path, context: int, tensor: int, pipeline: int) -> list[str]:
+        params, cluster, [model] = self.params, self.cluster, self.models
+        values = {
+            "--model-path": folder,
+            "--served-model-name": model["name"],
+            "--context-length": context,
+            "--mem-fraction-static": params["memory_share"],
+            "--tp-size": tensor,
+            "--pp-size": pipeline,
+            "--tool-call-parser": params.get("tool_parser"),
+            "--reasoning-parser": params.get("reasoning_parser"),
+            "--is-embedding": self.embeds(model),
+            "--nnodes": cluster.get("size"),
+            "--node-rank": cluster.get("rank"),
+            "--dist-init-addr": f"{cluster['head']}:{cluster['port']}" if cluster else None,
+        }
+        return flags(values)
+
+
+ENGINE = Sglang

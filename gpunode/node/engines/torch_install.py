@@ -1,0 +1,112 @@
+"""Installs vLLM or SGLang: its image, or its package in an environment of its own."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from gpunode.node import Json, docker, files, locks, packages, tools
+from gpunode.node.errors import StepError
+from gpunode.node.job import Job, output_of
+
+_IMAGE = "image.json"
+_PULLED = "pulled"
+_PYTHONS = ((3, 11), (3, 13))
+_OWN_PYTHON = "3.12"
+
+
+def image_of(main: Path) -> str | None:
+    """`main` is what `install` returned."""
+    return files.read_json(main)["image"] if main.name == _IMAGE else None
+
+
+def install(job: Job, settings: Json, folder: Path, program: str) -> Path:
+    problem = _why_no_container(job, settings)
+    if settings["method"] == "pip" or (settings["method"] == "auto" and problem):
+        return _with_uv(job, settings["package"], folder, program)
+    if problem:
+        raise StepError(f"{problem}, or use install: pip")
+    image = settings["image"]
+    if is_ours := not docker.has_image(image):
+        job.note(f"pulling {image}")
+        job.run(["docker", "pull", image], f"could not pull {image}; check version or image")
+    files.write_json(folder / _IMAGE, {"image": image})
+    if is_ours:
+        (folder / _PULLED).touch()
+    return folder / _IMAGE
+
+
+def _why_no_container(job: Job, settings: Json) -> str | None:
+    if job.layout.kind != "systemd":
+        return "a container needs root and systemd; give gpunode sudo"
+    if not docker.is_running():
+        return "Docker does not run here; install it"
+    if settings["cuda"] and not docker.has_toolkit():
+        return "Docker lacks the NVIDIA Container Toolkit; write driver: {install: true}"
+    return None
+
+
+def drop_image(job: Job, folder: Path) -> None:
+    """If we pulled it. Another engine that uses it takes it over."""
+    if not (folder / _PULLED).exists() or not (image := image_of(folder / _IMAGE)):
+        return
+    for other in job.layout.engines.glob(f"*/*/{_IMAGE}"):
+        if other.parent != folder and image_of(other) == image:
+            (other.parent / _PULLED).touch()
+            return
+    output_of("docker", "image", "rm", image, timeout=600)
+
+
+def _python(job: Job) -> str:
+    """Triton compiles against Python's headers at each start."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    is_readable = all(parent.stat().st_mode & 0o001 for parent in Path(sys.executable).parents)
+    fits = _PYTHONS[0] <= sys.version_info[:2] <= _PYTHONS[1]
+    fits = fits and (is_readable or not job.layout.privileged)
+    missing = [] if shutil.which("cc") and shutil.which("c++") else ["g++"]
+    if fits and not has_headers and packages.can_install(job):
+        missing, has_headers = [*missing, "python3-dev"], True
+    if missing:
+        packages.install(job, missing)
+    return sys.executable if fits and has_headers else _OWN_PYTHON
+
+
+def _cache(job: Job) -> Path:
+    return job.layout.cache / "uv"
+
+
+def _with_uv(job: Job, package: str, folder: Path, program: str) -> Path:
+    uv, python = tools.uv(job), _python(job)
+    mirror = f"{job.context['github']}/astral-sh/python-build-standalone/releases/download"
+    env = {
+        **tools.uv_environment(),
+        "UV_CACHE_DIR": str(_cache(job)),  # linked from there, so two engines share their files
+        "UV_PYTHON_INSTALL_DIR": str(job.layout.tools / "python"),
+        "UV_PYTHON_INSTALL_MIRROR": os.environ.get("UV_PYTHON_INSTALL_MIRROR", mirror),
+        "UV_PYTHON_PREFERENCE": "only-managed" if python == _OWN_PYTHON else "only-system",
+        "UV_HTTP_TIMEOUT": "600",
+    }
+    with job.exclusively("uv-cache"):
+        job.note(f"installing {package}")
+        job.run([uv, "venv", "--python", python, folder], "could not get Python", env=env)
+        # The engines' user cannot write the compiled files, and would compile at each start.
+        command = [
+            str(uv),
+            "pip",
+            "install",
+            "--compile-bytecode",
+            "--python",
+            str(folder),
+            package,
+        ]
+        job.run(command, f"could not install {package}; check version", env=env)
+    return folder / "bin" / program
+
+
+def drop_cache(job: Job) -> None:
+    if lock := locks.try_lock(job.layout.state / "locks" / "uv-cache"):
+        with lock:
+            files.remove(_cache(job))

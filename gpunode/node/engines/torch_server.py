@@ -1,0 +1,160 @@
+"""What vLLM and SGLang share: both are Python servers that take a share of whole GPUs."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import ClassVar
+
+from gpunode.node import Json, docker, explain, facts, files, model_config
+from gpunode.node.engines import torch_install
+from gpunode.node.engines.on_files import OnFiles
+from gpunode.node.errors import StepError
+from gpunode.node.layout import ENGINE_USER
+from gpunode.node.model_files import source_id
+from gpunode.node.services import Service
+
+_QUIET = ("DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE")
+_CACHES = {
+    "HF_HOME": "huggingface",
+    "XDG_CACHE_HOME": "",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUDA_CACHE_PATH": "cuda",
+    "FLASHINFER_WORKSPACE_BASE": "",
+}
+
+
+class TorchServer(OnFiles):
+    FORMAT = "folder"
+    CACHE_VARIABLE: ClassVar[str]
+    ADDRESS_VARIABLE: ClassVar[str]
+
+    @property
+    def cluster(self) -> Json:
+        return dict(self.params.get("cluster", {}))
+
+    @property
+    def _cache(self) -> Path:
+        """Beside the models, so that a new machine compiles nothing again."""
+        return self.folder / f"{self.params['type']}-cache"
+
+    def install_from_makers(self, settings: Json) -> Path:
+        return torch_install.install(self.job, settings, self.installation, self.PROGRAM)
+
+    def is_whole(self, main: Path) -> bool:
+        return not (image := torch_install.image_of(main)) or docker.has_image(image)
+
+    def run_once(self, main: Path) -> None:
+        if not torch_install.image_of(main):
+            super().run_once(main)
+            return
+        command = self._launcher(main, list(self.VERSION_ARGUMENTS), {}, None)
+        explain.run_once(self.job, command, as_root=True)
+
+    def uninstall(self, installation: Path) -> None:
+        torch_install.drop_image(self.job, installation)
+        super().uninstall(installation)
+
+    def prune(self) -> None:
+        super().prune()
+        torch_install.drop_cache(self.job)
+
+    def is_embedding_model(self, folder: Path, names: list[str]) -> bool:
+        return "modules.json" in names
+
+    def add_models(self) -> None:
+        super().add_models()
+        self._cache.mkdir(exist_ok=True)
+        for path in (self._cache, *self._cache.rglob("*")):
+            self.job.layout.give_to_engine(path)
+
+    def starting(self) -> contextlib.AbstractContextManager[None]:
+        """Each measures the free memory as it starts, which another's start would spoil."""
+        return self.job.exclusively("gpu-memory")
+
+    def gpu_share(self, model: Json, log: list[str]) -> float:
+        return 1  # neither falls back to the CPU
+
+    def _gpu_ids(self) -> list[str]:
+        """As indexes where there are any, since vLLM reads them as numbers."""
+        if self.params["device"] == "cpu":
+            return ["-1"]
+        gpus = facts.gpus(self.job.context["nvidia_smi"])["gpus"]
+        written = self.params["gpu_ids"] or [str(gpu["index"]) for gpu in gpus]
+        if not written:
+            raise StepError("nvidia-smi shows no GPU; see gpunode doctor")
+        return [
+            next((str(g["index"]) for g in gpus if g["uuid"].startswith(w)), w) for w in written
+        ]
+
+    def _environment(self, gpu_ids: list[str]) -> dict[str, str]:
+        interface = self.cluster.get("interface", "lo")
+        env = {
+            **dict.fromkeys(_QUIET, "1"),
+            **{name: str(self._cache / inner) for name, inner in _CACHES.items()},
+            self.CACHE_VARIABLE: str(self._cache / self.PROGRAM),
+            self.ADDRESS_VARIABLE: self.cluster.get("address", "127.0.0.1"),
+            "NCCL_SOCKET_IFNAME": f"={interface}",
+            "GLOO_SOCKET_IFNAME": interface,
+            "PYTHONUNBUFFERED": "1",
+        }
+        if adapters := self.params.get("adapters"):
+            env["NCCL_IB_HCA"] = f"={','.join(adapters)}"
+        visible = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
+        return {**env, **self.params["env"], **visible}
+
+    def command_line(self, folder: Path, config: Json, gpus: int) -> list[str]:
+        """The words after the program's name."""
+        params, context = self.params, self.params["context"]
+        if params.get("context_may_shrink"):
+            context = min(context, model_config.context_limit(config) or context)
+        sizes = model_config.parallelism(
+            gpus,
+            self.cluster.get("size", 1),
+            model_config.heads(config),
+            params.get("tensor_parallel"),
+            params.get("pipeline_parallel"),
+        )
+        words = ["serve", *self.options(folder, context, *sizes), *params["args"]]
+        return [*words, "--host", "127.0.0.1", "--port", str(params["engine_port"])]
+
+    def _launcher(
+        self, main: Path, words: list[str], env: dict[str, str], container: str | None
+    ) -> list[str]:
+        if not (image := torch_install.image_of(main)):
+            return [str(main), *words]
+        gpu, rdma = self.params["install"]["cuda"], bool(self.params.get("adapters"))
+        options = docker.run_options(self.job.layout, self.folder if container else None, gpu, rdma)
+        # The image knows no user of that number, and Python would ask.
+        env = {"HOME": "/tmp", "USER": ENGINE_USER, **env}
+        options += [f"--env={name}={value}" for name, value in sorted(env.items())]
+        options += [f"--entrypoint={self.PROGRAM}", *([f"--name={container}"] if container else [])]
+        return [shutil.which("docker") or "docker", "run", *options, image, *words]
+
+    def service(self, name: str) -> Service:
+        [model], main, gpu_ids = self.models, self.ensure_installed(), self._gpu_ids()
+        self.entry(model)
+        folder, env = self.download_folder(source_id(model)), self._environment(gpu_ids)
+        words = self.command_line(folder, files.read_json(folder / "config.json"), len(gpu_ids))
+        command = self._launcher(main, words, env, container := f"gpunode-{name}")
+        if torch_install.image_of(main):
+            return Service(name, command, folder=self.folder, container=container)
+        # They compile with the ninja of their own environment, and with nvcc if there is one.
+        env.setdefault("PATH", f"{main.parent}:/usr/local/cuda/bin:/usr/local/bin:{os.defpath}")
+        locks_memory = bool(self.params.get("adapters"))
+        return Service(name, command, env, self.folder, needs_tmp=True, locks_memory=locks_memory)
+
+    @abc.abstractmethod
+    def options(self, folder: Path, context: int, tensor: int, pipeline: int) -> list[str]: ...
+
+
+def flags(values: dict[str, object]) -> list[str]:
+    """True is a flag without a value; None and False are left out."""
+    given = {
+        flag: value for flag, value in values.items() if value is not None and value is not False
+    }
+    return [w for flag, v in given.items() for w in ([flag] if v is True else [flag, str(v)])]

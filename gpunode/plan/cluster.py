@@ -1,0 +1,87 @@
+"""Several nodes as one engine: which they are, and where each finds the others."""
+
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpunode.errors import GpunodeError, suggestion
+from gpunode.node import Json
+from gpunode.spec.problems import KeyPath, Problems
+from gpunode.spec.stack import Group
+
+_PRIVATE = [
+    ipaddress.ip_network(text)
+    for text in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")
+]
+
+
+@dataclass(frozen=True)
+class ClusterPlan:
+    engine: str
+    port: int
+    members: tuple[str, ...]  # by rank
+
+    @property
+    def head(self) -> str:
+        return self.members[0]
+
+
+def plan_cluster(
+    group: Group, engines: Mapping[str, Mapping[str, Json]], path: KeyPath, problems: Problems
+) -> ClusterPlan | None:
+    """`engines` has, for each node, the settings of each engine that could span nodes."""
+    if not group.cluster or not engines:
+        return None
+    if not group.machine.HAS_OWN_KERNEL:
+        fix = "use ssh, openstack or hyperstack"
+        problems.add(path, f"needs a private network, which {group.machine.provider} lacks; {fix}")
+        return None
+    first = next(iter(engines.values()))
+    name = group.cluster.engine or (next(iter(first)) if len(first) == 1 else "")
+    if name not in first:
+        fix = suggestion(name, first) if first else "add one"
+        problems.add([*path, "engine"], f"must name a vLLM or SGLang engine of the group; {fix}")
+        return None
+    if others := [node for node, its in engines.items() if its.get(name) != first[name]]:
+        fix = "a host may override only its gpu_ids, env and install path"
+        problems.add(path, f"{name} differs on {', '.join(others)}; {fix}")
+        return None
+    return ClusterPlan(name, group.cluster.port, tuple(engines)) if len(engines) > 1 else None
+
+
+def is_private(address: str) -> bool:
+    return any(ipaddress.ip_address(address) in network for network in _PRIVATE)
+
+
+def arrange(plan: ClusterPlan, facts: Mapping[str, Json]) -> dict[str, Json]:
+    """Each member's `cluster` parameter. Raises if they have no private network in common."""
+    places = {node: facts[node].get("private") for node in plan.members}
+    said = ", ".join(
+        f"{n} {p['address']}/{p['prefix']}" if p else f"{n} none" for n, p in places.items()
+    )
+    found = {
+        node: place for node, place in places.items() if place and is_private(place["address"])
+    }
+    networks = {
+        ipaddress.ip_interface(f"{place['address']}/{place['prefix']}").network
+        for place in found.values()
+    }
+    # Routes may join private networks, and then the user says so by naming the addresses.
+    is_vouched = all(place.get("is_written") for place in found.values())
+    is_distinct = len({place["address"] for place in found.values()}) == len(places)
+    if not is_distinct or (len(networks) > 1 and not is_vouched):
+        raise GpunodeError(
+            f"the cluster's nodes have no private network in common ({said}); "
+            "join them to one, or name it in discovery.address or discovery.interface"
+        )
+    return {
+        node: {
+            "rank": rank,
+            "size": len(found),
+            "head": found[plan.head]["address"],
+            "port": plan.port,
+            "address": place["address"],
+            "interface": place["interface"],
+        }
+        for rank, (node, place) in enumerate(found.items())
+    }

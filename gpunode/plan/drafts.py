@@ -1,0 +1,160 @@
+"""A stack's nodes with their engines and ports, before each gets its plan."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpunode.plan.cluster import ClusterPlan, plan_cluster
+from gpunode.plan.ports import Ports
+from gpunode.plan.serving import ResolvedEngine, resolve_engine
+from gpunode.plan.setting import Setting
+from gpunode.spec.addresses import parse_destination
+from gpunode.spec.engines import Engine
+from gpunode.spec.hosts import Host
+from gpunode.spec.load import read_stack
+from gpunode.spec.problems import KeyPath, Problems
+from gpunode.spec.stack import Group, Stack
+
+
+def nodes_and_engines(groups: Any) -> dict[str, list[str]]:
+    """The names in a `gpunode:groups` value, as far as it is valid."""
+    ignored = Problems()
+    stack = read_stack({"gpunode:groups": groups}, (), ignored)
+    return {draft.name: draft.engine_names for draft in drafts_of(stack, ignored)}
+
+
+def natural_order(name: str) -> list[str]:
+    """Puts chat-2 before chat-10."""
+    return [part.zfill(64) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+@dataclass
+class Draft:
+    name: str
+    group_name: str
+    group: Group
+    host: Host
+    engine_names: list[str] = field(default_factory=list)
+    engines: list[ResolvedEngine] = field(default_factory=list)  # those without a problem
+    ports: dict[tuple[str, str], int] = field(default_factory=dict)  # by engine and key
+    cluster: ClusterPlan | None = None
+
+    def is_a_worker(self, engine: str) -> bool:
+        """It then has no endpoint of its own."""
+        return bool(
+            self.cluster and self.cluster.engine == engine and self.cluster.head != self.name
+        )
+
+    @property
+    def path(self) -> KeyPath:
+        return ["groups", self.group_name]
+
+    @property
+    def host_path(self) -> KeyPath:
+        return [*self.path, "machine", "hosts", self.name]
+
+    @property
+    def is_local(self) -> bool:
+        return self.group.machine.ON_THIS_MACHINE
+
+
+def drafts_of(stack: Stack, problems: Problems) -> Iterator[Draft]:
+    for group_name, group in sorted(stack.groups.items()):
+        try:
+            hosts = group.machine.nodes(group_name, group.count)
+        except ValueError as error:
+            problems.add(["groups", group_name, "count"], str(error))
+            hosts = group.machine.nodes(group_name, None)
+        drafts = [Draft(n, group_name, group, hosts[n]) for n in sorted(hosts, key=natural_order)]
+        for draft in drafts:
+            _resolve_engines(draft, stack, problems)
+        _form_cluster(drafts, problems)
+        yield from drafts
+
+
+def _form_cluster(drafts: list[Draft], problems: Problems) -> None:
+    if not drafts or any(len(draft.engines) < len(draft.engine_names) for draft in drafts):
+        return  # an engine's own problem has been reported
+    free = {"gpu_ids", "env", "install", "engine_port"}
+    engines = {
+        draft.name: {
+            engine.name: engine.spec.model_dump(exclude=free) | {"gpus": len(engine.spec.gpu_ids)}
+            for engine in draft.engines
+            if engine.rules.TAKES_A_SHARE
+        }
+        for draft in drafts
+    }
+    cluster = plan_cluster(drafts[0].group, engines, [*drafts[0].path, "cluster"], problems)
+    for draft in drafts:
+        draft.cluster = cluster
+
+
+def _resolve_engines(draft: Draft, stack: Stack, problems: Problems) -> None:
+    device = "cpu" if draft.is_local else "gpu"
+    for name in sorted({*draft.group.engines, *draft.host.engines}):
+        engine, path = draft.group.engines.get(name, Engine()), draft.path
+        override = draft.host.engines.get(name)
+        if override is False:
+            if name not in draft.group.engines:
+                problems.add([*draft.host_path, "engines", name], "is not in the group; remove it")
+            continue
+        if override:
+            engine, path = engine.overridden_by(override), draft.host_path
+        draft.engine_names.append(name)
+        path = [*path, "engines", name]
+        if resolved := resolve_engine(name, engine, device, stack.presets, path, problems):
+            draft.engines.append(resolved)
+
+
+def refuse_doubles(drafts: list[Draft], problems: Problems) -> None:
+    names: dict[str, Draft] = {}
+    places: dict[object, Draft] = {}
+    for draft in drafts:
+        if (first := names.setdefault(draft.name.lower(), draft)) is not draft:
+            problems.add(
+                draft.path, f"{draft.name} is also a node of {first.group_name}; rename one"
+            )
+        elif address := draft.host.address:
+            _, host, port = parse_destination(address)
+            place = (host.lower(), port or 22, draft.host.jump, draft.host.ssh_config)
+            if (first := places.setdefault(place, draft)) is not draft:
+                fix = "make one node of them, with several engines"
+                problems.add(draft.host_path, f"is the same host as {first.name}; {fix}")
+
+
+def assign_ports(drafts: list[Draft], setting: Setting, problems: Problems) -> None:
+    """Written ports come first, so that a derived one never takes theirs."""
+    here, salt = Ports(), f"{setting.project}/{setting.stack}"
+    waiting: list[tuple[Draft, str, str, Ports]] = []
+    counted: dict[str, int] = {}
+    for draft in drafts:
+        there, access = here if draft.is_local else Ports(), draft.group.access
+        if draft.is_local and access.port and access.local_port not in (None, access.port):
+            problems.add([*draft.path, "access"], "on local, port is local_port; keep one")
+        first_local = access.local_port or (access.port if draft.is_local else None)
+        for index, engine in enumerate(draft.engines):
+            is_worker = draft.is_a_worker(engine.name)
+            number = counted[draft.group_name] = counted.get(draft.group_name, -1) + (not is_worker)
+            wanted = {
+                "local_port": (first_local and first_local + number, here, [*draft.path, "access"]),
+                "port": (access.port and access.port + index, there, [*draft.path, "access"]),
+                "engine_port": (engine.spec.engine_port, there, engine.path),
+            }
+            if draft.is_local:
+                del wanted["port"]
+            elif is_worker:
+                del wanted["local_port"]
+            for key, (port, ports, path) in wanted.items():
+                if not port:
+                    waiting.append((draft, engine.name, key, ports))
+                    continue
+                draft.ports[engine.name, key] = port
+                try:
+                    ports.reserve(port, f"{key} of {engine.name} on {draft.name}")
+                except ValueError as error:
+                    problems.add([*path, key], str(error))
+    for draft, name, key, ports in waiting:
+        # A host's own ports follow from the engine alone, so renaming a node restarts nothing.
+        scope = f"{salt}/{draft.name}" if ports is here else ""
+        draft.ports[name, key] = ports.derive(f"{name}/{key}", scope)

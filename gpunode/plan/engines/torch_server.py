@@ -1,0 +1,131 @@
+"""The rules of vLLM and SGLang."""
+
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+from gpunode.node import Json
+from gpunode.node.registries import PYPI
+from gpunode.plan.engines.base import KEYS, LOOPBACK, OPENAI_ROUTES, Build, EngineRules, Refusals
+from gpunode.plan.needs import Source, origin
+from gpunode.plan.setting import Setting
+from gpunode.spec.engines import REPOSITORY_PATTERN, Engine, Installed, Model
+
+_CLUSTER = "use the group's cluster"
+_OLDEST_CUDA_12_DRIVER = 525
+
+
+def _builds(version: str, oldest_glibc: str) -> dict[tuple[str, str], Build]:
+    return {
+        (method, "gpu"): Build(version, 12, 580, "7.5", oldest_glibc if method == "pip" else "")
+        for method in ("auto", "container", "pip")
+    }
+
+
+def _instead(key: str, *flags: str) -> dict[str, str]:
+    return dict.fromkeys(flags, f"use {key}")
+
+
+class TorchServer(EngineRules):
+    NAME: ClassVar[str]
+    IMAGE: ClassVar[str]
+    FORMAT = "folder"
+    TAKES_A_SHARE = True
+    USUAL_INSTALL = "auto"
+    ROUTES: ClassVar[tuple[str, ...]] = (*OPENAI_ROUTES, "POST /v1/messages", "POST /v1/rerank")
+    RESERVED_ARGS: ClassVar = {
+        **dict.fromkeys(("--host", "--port", "--uds", "--grpc", "--grpc-mode"), LOOPBACK),
+        **dict.fromkeys(("--api-key", "--admin-api-key"), KEYS),
+        **dict.fromkeys(("--nnodes", "--node-rank", "--headless", "--dist-init-addr"), _CLUSTER),
+        **dict.fromkeys(("--master-addr", "--master-port"), _CLUSTER),
+        "--config": "write its settings here, where they are checked",
+        **_instead("model", "--model", "--model-path"),
+        **_instead("revision", "--revision"),
+        **_instead("served_name", "--served-model-name"),
+        **_instead("context", "--max-model-len", "--context-length"),
+        **_instead("memory_share", "--gpu-memory-utilization", "--mem-fraction-static"),
+        **_instead("tensor_parallel", "--tensor-parallel-size", "--tp-size", "--tp", "-tp"),
+        **_instead("pipeline_parallel", "--pipeline-parallel-size", "--pp-size", "-pp"),
+        **_instead("tool_parser", "--tool-call-parser"),
+        **_instead("reasoning_parser", "--reasoning-parser"),
+    }
+    RESERVED_ENV: ClassVar = {
+        "VLLM_API_KEY": KEYS,
+        "VLLM_SERVER_DEV_MODE": "it would let local users run code in the engine",
+        "CUDA_VISIBLE_DEVICES": "use gpu_ids",
+        **dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "use discovery.address"),
+    }
+    CHANGES_THE_NEED = re.compile(
+        r"quantiz|^-q\b|offload|cache.dtype|overrid|load.format|ALLOW_LONG|ALLOW_OVERWRITE|"
+        r"language.(model.)?only|data.parallel|--dp|-dp\b|context.parallel|rope"
+    )
+
+    def refusals(self, engine: Engine) -> Refusals:
+        yield from super().refusals(engine)
+        if len(engine.all_models) != 1:
+            yield (
+                ["model"],
+                f"{self.TITLE} serves one model; name one, and add an engine for each other",
+            )
+        for key in ("url", "sha256", "partial_offload"):
+            if getattr(engine, key) and not isinstance(engine.install, Installed):
+                yield [key], f"has no effect with {self.TITLE}; remove it"
+        if engine.device == "cpu" and not (engine.image or isinstance(engine.install, Installed)):
+            fix = "write device: gpu, or bring a build of your own as image or install.path"
+            yield ["device"], f"is cpu, and the makers' {self.TITLE} needs a GPU; {fix}"
+        if engine.image and engine.install not in ("auto", "container"):
+            yield ["image"], "has no effect with this install; remove it"
+
+    def build(self, engine: Engine) -> Build:
+        if engine.device == "cpu":
+            return Build("", 0)
+        pinned = self.BUILDS["pip", "gpu"].version
+        if engine.image or (engine.version or pinned).removeprefix("v") != pinned:
+            return Build("", 12, _OLDEST_CUDA_12_DRIVER)  # which CUDA it was built for is not known
+        return super().build(engine)
+
+    def install(self, engine: Engine) -> Json:
+        if isinstance(engine.install, Installed):
+            return super().install(engine)
+        version = (engine.version or self.BUILDS["pip", "gpu"].version).removeprefix("v")
+        method = "container" if engine.image else str(engine.install)
+        settings = self.settings(method, version, engine.device == "gpu")
+        return {"method": method, **settings, **({"image": engine.image} if engine.image else {})}
+
+    def settings(self, method: str, version: str, cuda: bool) -> Json:
+        return {
+            "package": f"{self.NAME}=={version}",
+            "image": f"{self.IMAGE}:v{version}",
+            "cuda": cuda,
+        }
+
+    def model(self, model: Model) -> Json:
+        if model.url or model.ollama or model.file or model.sha256:
+            raise ValueError(f"{self.TITLE} serves a whole repository; write owner/repository")
+        if model.hf:
+            return {"name": model.hf, **model.model_dump(exclude_none=True)}
+        return super().model(model)
+
+    def model_by_name(self, model: Json) -> Json:
+        name = re.sub(r"^(https?://)?(huggingface|hf)\.co/", "", model["name"])
+        if not re.fullmatch(REPOSITORY_PATTERN, name):
+            raise ValueError(f"{name!r} is no repository on Hugging Face; write owner/repository")
+        return {**model, "name": name, "hf": name}
+
+    def sources(self, install: Json, models: list[Json], setting: Setting) -> Iterator[Source]:
+        if install["method"] in ("auto", "pip"):
+            unless = "docker" if install["method"] == "auto" else None
+            yield Source(what=self.TITLE, places=[PYPI], unless=unless)
+        yield Source(what="models", places=[origin(setting.hub)])
+
+
+class Vllm(TorchServer):
+    TITLE, NAME, IMAGE = "vLLM", "vllm", "vllm/vllm-openai"
+    BUILDS: ClassVar = _builds("0.35.0", "2.28")
+
+
+class Sglang(TorchServer):
+    TITLE, NAME, IMAGE = "SGLang", "sglang", "lmsysorg/sglang"
+    BUILDS: ClassVar = _builds("0.5.23", "2.34")
+    ROUTES = (*TorchServer.ROUTES, "POST /generate")
+    VERSION_ARGUMENTS = ("version",)

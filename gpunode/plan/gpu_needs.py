@@ -1,0 +1,124 @@
+"""What a node's engines ask of its GPUs, its driver and its host."""
+
+import math
+from collections.abc import Sequence
+
+from gpunode.node import Json
+from gpunode.plan.engines import RULES
+from gpunode.plan.engines.base import Build
+from gpunode.plan.fit import Demand
+from gpunode.plan.models import Use
+from gpunode.plan.nodes import DRIVER, StepPlan
+from gpunode.plan.serving import ResolvedEngine
+from gpunode.plan.setting import tool_settings
+from gpunode.spec.engines import Engine, Installed
+from gpunode.spec.problems import KeyPath, Problems
+from gpunode.spec.rented import RentedMachine
+from gpunode.spec.stack import Group, Stack
+
+_WHOLE = 0.9  # the rest is for CUDA's context, and for a display
+
+
+def _overlap(one: ResolvedEngine, other: ResolvedEngine) -> bool:
+    mine, theirs = set(one.spec.gpu_ids), set(other.spec.gpu_ids)
+    return other.spec.device == "gpu" and bool(not mine or not theirs or mine & theirs)
+
+
+def memory_shares(engines: Sequence[ResolvedEngine], problems: Problems) -> dict[str, float]:
+    """Engines on one GPU split evenly what the written shares leave."""
+    shares = {}
+    for engine in (engine for engine in engines if engine.rules.TAKES_A_SHARE):
+        others = [other for other in engines if other is not engine and _overlap(engine, other)]
+        # Only those that share one of its GPUs with each other add up.
+        crowds = [[o for o in others if _overlap(other, o)] for other in others] or [[]]
+        taken = [sum(other.spec.memory_share or 0 for other in crowd) for crowd in crowds]
+        even = min(
+            (_WHOLE - used) / (1 + sum(not other.spec.memory_share for other in crowd))
+            for crowd, used in zip(crowds, taken, strict=True)
+        )
+        share = shares[engine.name] = (
+            engine.spec.memory_share or math.floor(even * 100 + 1e-6) / 100
+        )
+        if share <= 0 or share + max(taken) > 1 + 1e-6:
+            names = ", ".join(other.name for other in others)
+            text = f"with those of {names}, this is more than a GPU; lower one, or set gpu_ids"
+            problems.add([*engine.path, "memory_share"], text)
+    return shares
+
+
+def demand(
+    engine: ResolvedEngine, uses: list[Use], share: float | None, nodes: int
+) -> Demand | None:
+    spec = engine.spec
+    if spec.device != "gpu" or spec.partial_offload or not uses:
+        return None
+    return Demand(
+        engine=engine.name,
+        pins={use.name: use.query.key for use in uses},
+        context=spec.context,
+        context_may_shrink="context" not in spec.model_fields_set,
+        share=share,
+        gpu_ids=spec.gpu_ids,
+        tensor=spec.tensor_parallel,
+        pipeline=spec.pipeline_parallel,
+        nodes=nodes,
+        is_sure=not any(map(engine.rules.CHANGES_THE_NEED.search, [*spec.args, *spec.env])),
+    )
+
+
+def _foreseen(group: Group) -> list[tuple[str, Engine]]:
+    """The engines that something else installs."""
+    found: list[tuple[str, Engine]] = []
+    for kind, wanted in group.preflight.engines.items():
+        usual = {"type": kind, "device": "gpu", "install": RULES[kind].USUAL_INSTALL}
+        given = {"install": wanted} if isinstance(wanted, Installed) else {"version": wanted}
+        found.append((kind, Engine().model_copy(update=usual | given)))
+    return found
+
+
+def host_needs(engines: Sequence[ResolvedEngine], group: Group) -> Json:
+    """Keys of `Needs`."""
+    specs = [*((str(engine.spec.type), engine.spec) for engine in engines), *_foreseen(group)]
+    builds = [RULES[kind].build(spec) for kind, spec in specs] or [Build("", 0)]
+
+    def newest(versions: list[str]) -> str:
+        return max(versions, key=lambda text: [int(part or 0) for part in text.split(".")])
+
+    return {
+        "gpu": any(spec.device == "gpu" for _, spec in specs),
+        "gpu_ids": sorted({gpu for engine in engines for gpu in engine.spec.gpu_ids}),
+        "oldest_driver": max(build.oldest_driver for build in builds),
+        "oldest_capability": newest([build.oldest_capability for build in builds]),
+        "oldest_glibc": newest([build.oldest_glibc for build in builds]),
+        "software_gb": sum(build.gigabytes for build in builds),
+        "programs": {
+            spec.install.path: list(RULES[kind].VERSION_ARGUMENTS)
+            for kind, spec in specs
+            if isinstance(spec.install, Installed)
+        },
+    }
+
+
+def may_install_driver(group: Group, path: KeyPath, problems: Problems) -> bool:
+    machine = group.machine
+    if group.driver.install and not machine.HAS_OWN_KERNEL:
+        problems.add([*path, "driver"], f"cannot be installed on {machine.provider}; remove it")
+    usual = isinstance(machine, RentedMachine) and machine.HAS_OWN_KERNEL
+    return usual if group.driver.install is None else group.driver.install
+
+
+def driver_step(
+    engines: Sequence[ResolvedEngine], oldest: int, group: Group, stack: Stack
+) -> StepPlan:
+    usual, tools = isinstance(group.machine, RentedMachine), stack.tools
+    params = {
+        "oldest": oldest,
+        "reboot": usual if group.driver.reboot is None else group.driver.reboot,
+        "toolkit": any(engine.install["method"] in ("auto", "container") for engine in engines),
+    }
+    context = {
+        "boot": group.timeouts.boot,
+        "nvidia_driver": tool_settings("nvidia_driver", tools.nvidia_driver),
+        "nvidia_toolkit": tools.nvidia_toolkit.model_dump(exclude_none=True),
+    }
+    return StepPlan(DRIVER, "driver", params, context=context)

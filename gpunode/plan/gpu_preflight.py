@@ -1,0 +1,118 @@
+"""The preflight's checks of GPUs, engines and the network between nodes."""
+
+from collections.abc import Iterator
+
+from gpunode.node import Json
+from gpunode.plan import fit
+from gpunode.plan.cluster import is_private
+from gpunode.plan.fit import Verdict
+from gpunode.plan.gpus import is_older
+from gpunode.plan.needs import Load, Needs
+
+Verdicts = Iterator[Verdict]
+
+
+def _has_gpu(gpus: list[Json], wanted: str) -> bool:
+    is_slice = wanted.startswith("MIG-")  # the query does not list those
+    return is_slice or any(wanted == str(g["index"]) or g["uuid"].startswith(wanted) for g in gpus)
+
+
+def _driver_problem(needs: Needs, facts: Json) -> tuple[str, str] | None:
+    leave = "or write driver: {install: true}"
+    if error := facts["gpu_error"]:
+        if "version mismatch" in error:
+            return f"reboot needed: {error}", "reboot the host"
+        return f"nvidia-smi fails: {error}", f"repair the NVIDIA driver, {leave}"
+    if not facts["gpus"]:
+        if facts.get("nvidia_devices"):
+            return "the NVIDIA GPU has no driver", f"install one, {leave}"
+        return "no NVIDIA GPU was found", "choose a machine with one, or write device: cpu"
+    if is_older(driver := facts["gpus"][0]["driver"], str(needs.oldest_driver)):
+        return f"the driver is {driver}", f"upgrade it to {needs.oldest_driver} or newer, {leave}"
+    return None
+
+
+def gpu(needs: Needs, facts: Json) -> Verdicts:
+    gpus = facts["gpus"]
+    names = ", ".join(found["name"] for found in gpus)
+    used = [g for g in gpus if not needs.gpu_ids or any(_has_gpu([g], n) for n in needs.gpu_ids)]
+    old = [g for g in used if is_older(g.get("compute_capability", ""), needs.oldest_capability)]
+    if not needs.gpu:
+        yield Verdict("ok", f"not needed{f' ({names})' if gpus else ''}")
+    elif old:
+        text = f"the {old[0]['name']} has compute capability {old[0]['compute_capability']}"
+        yield Verdict("fail", text, f"the engine needs {needs.oldest_capability}, so use another")
+    elif problem := _driver_problem(needs, facts):
+        has_card = gpus or facts.get("nvidia_devices")
+        if needs.installs_driver and has_card and facts["layout"]["kind"] == "systemd":
+            yield Verdict("ok", f"{problem[0]}, which pulumi up sees to")
+        else:
+            yield Verdict("fail", *problem)
+    elif absent := [wanted for wanted in needs.gpu_ids if not _has_gpu(gpus, wanted)]:
+        there = ", ".join(str(found["index"]) for found in gpus)
+        yield Verdict(
+            "fail", f"there is no GPU {', '.join(absent)}", f"choose gpu_ids from {there}"
+        )
+    else:
+        yield Verdict("ok", f"{names}; driver {gpus[0]['driver']}")
+
+
+def engines(needs: Needs, facts: Json) -> Verdicts:
+    failures = {path: why for path, why in facts.get("program_errors", {}).items() if why}
+    if is_older(glibc := facts.get("glibc", ""), needs.oldest_glibc):
+        text = f"the host has glibc {glibc}, and {needs.oldest_glibc} is needed"
+        yield Verdict("fail", text, "use a newer system, or install: container")
+    elif not failures:
+        yield Verdict(
+            "ok", f"{', '.join(needs.programs)} run" if needs.programs else "can be installed"
+        )
+    awaits_driver = needs.installs_driver and _driver_problem(needs, facts)
+    for path, why in failures.items():
+        yield Verdict("warn" if awaits_driver else "fail", f"{path} {why}", "correct install.path")
+
+
+def models(load: Load, facts: Json) -> Verdicts:
+    """`facts` may be those of the last run, so that a preview needs no login."""
+    verdicts = [*fit.judge(load.demands, facts["gpus"])] if facts["gpus"] else []
+    if size := facts.get("models_disk_bytes"):
+        verdicts += fit.judge_disk(load.model_bytes, size, "the models' disk", "set models_dir")
+    yield from verdicts or [Verdict("ok", "nothing speaks against it")]
+
+
+def _suggestion(adapters: list[Json]) -> str:
+    fabrics: dict[str, list[str]] = {}
+    for adapter in adapters:
+        fabrics.setdefault(adapter["fabric"], []).append(adapter["name"])
+    lines = [
+        f"\n      fabric-{n}: [{', '.join(names)}]  # {fabric}"
+        for n, (fabric, names) in enumerate(sorted(fabrics.items()))
+    ]
+    return f"to use them, add to the group:\n    fabrics:{''.join(lines)}"
+
+
+def network(needs: Needs, facts: Json) -> Verdicts:
+    private = facts.get("private")
+    if needs.in_cluster and facts["layout"]["kind"] != "systemd":
+        yield Verdict(
+            "fail", "a cluster's ports cannot be guarded here", "it needs root and systemd"
+        )
+    elif needs.in_cluster and not (private and is_private(private["address"])):
+        text = f"{private['address']} is not private" if private else "no private address was found"
+        yield Verdict("fail", text, "name one in discovery.address or discovery.interface")
+    else:
+        text = (
+            f"{private['address']} on {private['interface']}" if private else "no private address"
+        )
+        yield Verdict("ok", text)
+    active = [adapter for adapter in facts.get("adapters", []) if adapter["is_active"]]
+    known = {
+        name for adapter in active for name in (adapter["name"], adapter["name"].split(":")[0])
+    }
+    if lacking := [name for name in needs.adapters if name not in known]:
+        there = ", ".join(adapter["name"] for adapter in active) or "none"
+        yield Verdict(
+            "fail", f"{', '.join(lacking)} is not active", f"the active adapters are {there}"
+        )
+    elif active and not needs.adapters:
+        level: fit.Level = "warn" if needs.in_cluster else "ok"
+        yield Verdict(level, "its InfiniBand or RoCE adapters are not named", _suggestion(active))

@@ -1,0 +1,124 @@
+"""What a plan asks about its models, and how the answers complete it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from gpunode.node import Json, files, model_config, model_files
+from gpunode.node.errors import StepError
+from gpunode.plan import fit
+from gpunode.plan.needs import Load
+from gpunode.spec.problems import KeyPath, Problems
+
+if TYPE_CHECKING:
+    from gpunode.plan.nodes import NodePlan
+
+UNKNOWN_GB = 10  # what a model of unknown size counts as, where traffic has a price
+
+
+class Query(BaseModel):
+    source: Json
+    format: str
+    wants_shape: bool
+    hub: str
+    ollama: str
+
+    @property
+    def key(self) -> str:
+        """It names the model's resource."""
+        name = self.source.get("hf") or self.source.get("ollama") or "file"
+        where = files.fingerprint([model_files.source_id(self.source), self.format])[:8]
+        return f"{name.rpartition('://')[2]}/{where}"
+
+
+class ModelFacts(BaseModel):
+    commit: str | None = None
+    disk_bytes: int | None = None
+    shape: fit.Shape | None = None
+    refusal: str | None = None  # why it surely cannot be served
+    problem: str | None = None  # why the rest is not known
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """One model of one engine."""
+
+    engine: str
+    name: str
+    query: Query
+    path: KeyPath
+
+
+def _static_refusals(demand: fit.Demand) -> list[tuple[str, str]]:
+    found = []
+    limits = [shape.context_limit for shape in demand.shapes.values()]
+    are_known = len(limits) == len(demand.pins) and all(limits)
+    if are_known and not demand.context_may_shrink and demand.context > max(limits, default=0) > 0:
+        found.append(("context", f"is above the model's own limit; write {max(limits)} or less"))
+    for shape in demand.shapes.values() if demand.tensor else ():
+        try:
+            model_config.parallelism(demand.tensor or 1, 1, shape.heads, demand.tensor, 1)
+        except StepError as error:
+            found.append(("tensor_parallel", f"does not suit the model: {error}"))
+    return found
+
+
+def _disk_verdicts(node: "NodePlan", models: int) -> list[fit.Verdict]:
+    if not node.rental:
+        return []
+    if volume := node.rental.volume:
+        return [*fit.judge_disk(models, volume.size_gb * fit.GIB, "a volume", "raise size_gb")]
+    size, needed = (
+        node.rental.machine.get("disk_gb", float("inf")),
+        models + node.needs.software_gb * 1e9,
+    )
+    return [*fit.judge_disk(needed, size * fit.GIB, "a disk", "raise disk_gb")]
+
+
+def informed(node: "NodePlan", facts: Mapping[str, ModelFacts], problems: Problems) -> "NodePlan":
+    """The node's plan with its models' commits and shapes. Refusals go to `problems`."""
+    is_checked = "fit" not in node.needs.ignore
+    report = problems.add if is_checked else problems.warn
+    for use in node.uses:
+        found = facts[use.query.key]
+        if found.refusal:
+            report(use.path, f"{use.name} cannot be had: {found.refusal}")
+        elif use.query.wants_shape and is_checked and not (found.shape and found.shape.cache):
+            why = found.problem or "its architecture is not known"
+            problems.warn(use.path, f"whether {use.name} fits is not known: {why}")
+    demands, paths = [], {use.engine: use.path for use in node.uses}
+    for demand in node.load.demands if is_checked else ():
+        shapes = {name: shape for name, key in demand.pins.items() if (shape := facts[key].shape)}
+        demands.append(demand := demand.model_copy(update={"shapes": shapes}))
+        for key, text in _static_refusals(demand):
+            (problems.add if demand.is_sure else problems.warn)([*paths[demand.engine], key], text)
+    sizes = [facts[use.query.key].disk_bytes for use in node.uses]
+    known = sum(filter(None, sizes))
+    for verdict in _disk_verdicts(node, known) if known else ():
+        report(["groups", node.group], str(verdict))
+    commits = {
+        model_files.source_id(use.query.source): commit
+        for use in node.uses
+        if (commit := facts[use.query.key].commit)
+    }
+    steps = [
+        dataclasses.replace(s, context=s.context | {"commits": commits})
+        if s.kind == "models"
+        else s
+        for s in node.steps
+    ]
+    download = sum(UNKNOWN_GB if size is None else size / 1e9 for size in sizes)
+    load = Load(demands=demands, model_bytes=known if is_checked else 0)
+    learned = {"load": load, "download_gb": download}
+    rental = node.rental.model_copy(update=learned) if node.rental else None
+    return dataclasses.replace(node, steps=steps, load=load, rental=rental)
+
+
+def queries(nodes: "list[NodePlan]") -> dict[str, Query]:
+    """One for each model, whichever engines and groups use it."""
+    ordered = sorted(
+        (use.query for node in nodes for use in node.uses), key=lambda q: q.wants_shape
+    )
+    return {query.key: query for query in ordered}

@@ -1,0 +1,155 @@
+"""Plans one node: its needs, its machine and its steps."""
+
+import dataclasses
+import re
+
+from gpunode.node import Json
+from gpunode.plan import gpu_needs
+from gpunode.plan.custom import custom_steps, secret_named
+from gpunode.plan.drafts import Draft
+from gpunode.plan.login import Login
+from gpunode.plan.needs import Load, Needs
+from gpunode.plan.nodes import BASE, EndpointPlan, NodePlan, StepPlan, waiting_for
+from gpunode.plan.renting import on_a_volume, plan_rental
+from gpunode.plan.serving import download_sources, engine_steps
+from gpunode.plan.setting import Setting, tool_settings
+from gpunode.spec.problems import Problems
+from gpunode.spec.stack import Stack
+
+_PROXY_GB = 0.3
+
+
+def _login(draft: Draft, stack: Stack, problems: Problems) -> Login | None:
+    host = draft.host
+    if not host.address:
+        return None
+    password = None
+    if host.sudo_password:
+        path = [*draft.host_path, "sudo_password"]
+        password = secret_named(host.sudo_password, stack, path, problems).rstrip("\r\n")
+        if re.search(r"[\r\n]", password):
+            problems.add(path, "names a secret of several lines, which sudo cannot read; change it")
+    shared = host.model_dump(include={"address", "key_file", "jump", "ssh_config", "sudo"})
+    return Login(**shared, sudo_password=password)
+
+
+def _ports(draft: Draft, engine: str) -> tuple[int, int]:
+    """The proxy's and the engine's."""
+    port = draft.ports.get((engine, "port")) or draft.ports[engine, "local_port"]
+    return port, draft.ports[engine, "engine_port"]
+
+
+def _needs(draft: Draft, stack: Stack, setting: Setting, problems: Problems) -> Needs:
+    group, host, engines = draft.group, draft.host, draft.engines
+    as_root = [name for name, step in group.steps.items() if step.sudo]
+    for name in as_root if host.sudo is False else ():
+        problems.add([*draft.path, "steps", name, "sudo"], f"{draft.name} has no sudo; remove it")
+    found, discovery = gpu_needs.host_needs(engines, group), host.discovery or group.discovery
+    found["software_gb"] = round(found["software_gb"] + _PROXY_GB * len(engines), 1)
+    fabrics = group.fabrics if host.fabrics is None else host.fabrics
+    return Needs(
+        **found,
+        sudo=bool(as_root or host.sudo),
+        installs_driver=gpu_needs.may_install_driver(group, draft.path, problems) and found["gpu"],
+        in_cluster=bool(draft.cluster),
+        adapters=sorted({adapter for adapters in fabrics.values() for adapter in adapters}),
+        discovery=discovery.model_dump(exclude={"nvidia_smi"}, exclude_defaults=True),
+        nvidia_smi=discovery.nvidia_smi,
+        ports=sorted(port for engine in engines for port in _ports(draft, engine.name)),
+        models_dir=group.models_dir,
+        sources=download_sources(engines, stack, setting),
+        start_at_boot=bool(engines) and not draft.is_local,
+        ignore=sorted(set(group.preflight.ignore)),
+    )
+
+
+def _size(draft: Draft, engine: str) -> int:
+    """Over how many nodes the engine runs."""
+    return len(draft.cluster.members) if draft.cluster and draft.cluster.engine == engine else 1
+
+
+def _steps(
+    draft: Draft,
+    needs: Needs,
+    shares: dict[str, float],
+    stack: Stack,
+    setting: Setting,
+    problems: Problems,
+) -> list[StepPlan]:
+    group = draft.group
+    steps = [StepPlan(BASE, "base", {"guard": {}} if shares else {}, after=())]
+    for engine in draft.engines:
+        more: Json = {}
+        if share := shares.get(engine.name):
+            more = {
+                "memory_share": share,
+                "context_may_shrink": "context" not in engine.spec.model_fields_set,
+                "adapters": needs.adapters,
+                "same_commit": _size(draft, engine.name) > 1,
+            }
+        more = {key: value for key, value in more.items() if value}
+        steps += engine_steps(engine, *_ports(draft, engine.name), group, stack, setting, more)
+    variables = {**group.vars, **draft.host.vars}
+    # On a worker, a step waits only for the model: the head serves it, and comes last.
+    waitable = [name for name in draft.engine_names if not draft.is_a_worker(name)]
+    steps += custom_steps(
+        draft.group_name, group, variables, draft.engine_names, waitable, stack, setting, problems
+    )
+    if group.volume:
+        steps = on_a_volume(steps, group.models_dir)
+    if needs.installs_driver:  # before all others, which its reboot would cut off
+        steps = waiting_for(
+            gpu_needs.driver_step(draft.engines, needs.oldest_driver, group, stack), steps
+        )
+    context = {
+        "timeout": group.timeouts.step,
+        "github": setting.github,
+        "github_api": setting.github_api,
+        "hub": setting.hub,
+        "tools": {
+            name: tool_settings(name, getattr(stack.tools, name)) for name in ("uv", "micromamba")
+        },
+        "engines": draft.engine_names,
+        "nvidia_smi": needs.nvidia_smi,
+        "start_at_boot": not draft.is_local,
+    }
+    return [dataclasses.replace(step, context=context | step.context) for step in steps]
+
+
+def plan_node(draft: Draft, stack: Stack, setting: Setting, problems: Problems) -> NodePlan:
+    group, engines = draft.group, draft.engines
+    needs, shares = (
+        _needs(draft, stack, setting, problems),
+        gpu_needs.memory_shares(engines, problems),
+    )
+    uses = {engine.name: engine.uses(setting) for engine in engines}
+    demands = [
+        gpu_needs.demand(
+            engine, uses[engine.name], shares.get(engine.name), _size(draft, engine.name)
+        )
+        for engine in engines
+    ]
+    return NodePlan(
+        name=draft.name,
+        group=draft.group_name,
+        role=group.role,
+        provider=group.machine.provider,
+        access=group.access.mode,
+        login=_login(draft, stack, problems),
+        rental=plan_rental(draft.name, draft.group_name, needs, stack, setting, problems),
+        timeouts=group.timeouts,
+        needs=needs,
+        steps=_steps(draft, needs, shares, stack, setting, problems),
+        endpoints={
+            engine.name: EndpointPlan(
+                [model["name"] for model in engine.models],
+                _ports(draft, engine.name)[0],
+                draft.ports[engine.name, "local_port"],
+            )
+            for engine in engines
+            if not draft.is_a_worker(engine.name)
+        },
+        uses=[use for its in uses.values() for use in its],
+        load=Load(demands=list(filter(None, demands))),
+        cluster=draft.cluster,
+    )

@@ -1,0 +1,60 @@
+"""A real GPU host, from `up` to `destroy`. See scripts/gpu-check."""
+
+import contextlib
+import json
+import os
+import re
+
+import pytest
+
+from tests.support import assets
+from tests.support.stacks import REDIRECTED, Stack, answer
+
+MODEL = {"hf": assets.CHAT_REPOSITORY}
+
+
+@pytest.mark.timeout(3 * 3600)
+def test_a_gpu_host(tmp_path):
+    host, settings = (
+        os.environ["GPUNODE_CHECK_HOST"],
+        json.loads(os.environ["GPUNODE_CHECK_ENGINE"]),
+    )
+    machine = "local" if host == "local" else {"provider": "ssh", "hosts": {"gpu": host}}
+    engine = {"model": MODEL, "device": "gpu", "context": 2048, **settings}
+    environment = {name: os.environ.get(name, "") for name in REDIRECTED}
+    environment["SSH_AUTH_SOCK"] = os.environ.get("GPUNODE_CHECK_AGENT", "")
+
+    def configure(**changes):
+        return stack.configure({"check": {"machine": machine, "engines": {"e": engine | changes}}})
+
+    def answers():
+        outputs = stack.outputs()
+        endpoint = outputs.endpoint()
+        said = answer(endpoint.url, outputs.api_key(), endpoint.models[0])
+        print(f"answer: {said}")
+        return "Paris" in said
+
+    def used_mib():
+        query = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits"
+        [name] = stack.outputs().nodes
+        return sum(map(int, stack.gpunode("ssh", name, query).split()))
+
+    with Stack(tmp_path / "project", environment) as stack:
+        try:
+            print(configure().gpunode("doctor"))
+            print(
+                *dict.fromkeys(re.findall(r"\S+ (?:needs about|answers:) .*", stack.up().text)),
+                sep="\n",
+            )
+            [node] = stack.outputs().nodes.values()
+            print(f"{node.gpus}, of which {used_mib()} MiB are used")
+            assert node.gpus and used_mib() > 100 and stack.up().changes == {}
+            with contextlib.nullcontext() if host == "local" else stack.tunnel():
+                assert answers()
+                assert "above the model's own" in configure(context=10**8).preview(ok=False).text
+                # Every engine dies of this, or is caught on the CPU.
+                failed = configure(gpu_ids=["MIG-none"]).up(ok=False).text
+                print(*set(re.findall(r"serve\.e: .*", failed)), sep="\n")
+                assert "The previous settings are serving again" in failed and answers()
+        finally:
+            stack.destroy()

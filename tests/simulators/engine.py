@@ -1,0 +1,116 @@
+#!/usr/bin/python3
+"""Stands in for `vllm` or `sglang`, by the name that it is called by. Neither serves on a CPU.
+
+It answers with what it was started with. A model's config.json steers it: `fatal` is a line to die
+with, on the rank `fatal_rank`. As the real ones do, it opens ports on all addresses for its ranks.
+"""
+
+import argparse
+import http.server
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+IS_VLLM = Path(sys.argv[0]).name == "vllm"
+
+
+def settings():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model" if IS_VLLM else "--model-path")
+    for flag in ("--host", "--served-model-name", "--tool-call-parser"):
+        parser.add_argument(flag)
+    for flag in ("--master-addr", "--master-port") if IS_VLLM else ("--dist-init-addr",):
+        parser.add_argument(flag)
+    for flag, usual in (("--port", None), ("--nnodes", 1), ("--node-rank", 0)):
+        parser.add_argument(flag, type=int, default=usual)
+    return parser.parse_known_args()[0]
+
+
+def die(line):
+    print(line, "Engine core initialization failed", sep="\n", flush=True)
+    os._exit(1)
+
+
+def watch(connection):
+    connection.recv(1)
+    die("a rank has left")
+
+
+def meet(options):
+    """The head returns the address of each other rank. Those never return."""
+    host, _, port = (
+        f"{options.master_addr}:{options.master_port}" if IS_VLLM else options.dist_init_addr
+    ).rpartition(":")
+    while options.node_rank:
+        try:
+            connection = socket.create_connection((host, int(port)), 2)
+        except OSError:
+            time.sleep(0.2)
+            continue
+        connection.settimeout(None)
+        connection.sendall(b"%d\n" % options.node_rank)
+        watch(connection)
+    listener, ranks = socket.create_server(("", int(port))), {}
+    listener.settimeout(15)
+    KEPT.append(listener)
+    while len(ranks) < options.nnodes - 1:
+        try:
+            connection, (address, _) = listener.accept()
+        except TimeoutError:
+            die("timed out waiting for the other ranks")
+        ranks[int(connection.recv(16))] = address
+        threading.Thread(target=watch, args=(connection,), daemon=True).start()
+    return ranks
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def reply(self, text):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        if self.path not in ("/v1/models", "/health" if IS_VLLM else "/ready"):
+            return self.send_error(404)
+        return self.reply(json.dumps({"data": [{"id": OPTIONS.served_model_name}]}))
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not request.get("stream"):
+            message = {"role": "assistant", "content": '<tool_call>{"name": "get_weather"}'}
+            if request.get("tools") and OPTIONS.tool_call_parser == CONFIG.get("parser"):
+                name = request["tools"][0]["function"]["name"]
+                message = {"role": "assistant", "tool_calls": [{"function": {"name": name}}]}
+            return self.reply(json.dumps({"choices": [{"message": message}]}))
+        text = json.dumps(REPORT)
+        parts = ({"choices": [{"delta": {"content": part}}]} for part in (text[:1], text[1:]))
+        return self.reply("".join(f"data: {d}\n\n" for d in (*map(json.dumps, parts), "[DONE]")))
+
+
+if sys.argv[1:] == ["--version" if IS_VLLM else "version"]:
+    sys.exit()
+OPTIONS = settings()
+CONFIG = json.loads(
+    Path(OPTIONS.model if IS_VLLM else OPTIONS.model_path, "config.json").read_text()
+)
+CACHE = Path(os.environ["VLLM_CACHE_ROOT" if IS_VLLM else "SGLANG_CACHE_DIR"])
+CACHE.mkdir(exist_ok=True)
+with (CACHE / "command-lines.jsonl").open("a") as file:
+    print(json.dumps([Path(sys.argv[0]).name, *sys.argv[1:]]), file=file)
+if "fatal" in CONFIG and CONFIG.get("fatal_rank", 0) == OPTIONS.node_rank:
+    die(CONFIG["fatal"])
+KEPT = [socket.create_server(("", 0))]
+REPORT = {
+    "arguments": sys.argv[1:],
+    "environment": dict(os.environ),
+    "uid": os.getuid(),
+    "pid": os.getpid(),
+    "config": CONFIG,
+    "ranks": meet(OPTIONS) if OPTIONS.nnodes > 1 else {},
+}
+http.server.ThreadingHTTPServer((OPTIONS.host, OPTIONS.port), Handler).serve_forever()

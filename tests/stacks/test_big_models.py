@@ -1,0 +1,238 @@
+"""vLLM and SGLang on real hosts, with a stand-in behind their command lines, and the driver."""
+
+import re
+
+import pytest
+
+from gpunode.plan.engines import RULES
+from tests.support import gpus
+from tests.support.gpus import flag, report
+from tests.support.hosts import NET
+from tests.support.stacks import AWKWARD, eventually
+
+VLLM, SGLANG = ({"install": {"path": f"/usr/local/bin/{name}"}} for name in ("vllm", "sglang"))
+
+
+@pytest.fixture(autouse=True)
+def makers(hosts, downloads):
+    downloads.add_makers()
+
+
+def reaches(source, target, port):
+    return source.succeeds(f"timeout 2 bash -c '</dev/tcp/{target.inner_ip}/{port}'")
+
+
+def open_ports(host):
+    """All that listen beyond loopback, but SSH."""
+    found = [text.rpartition(":") for text in host.listeners()]
+    return [port for address, _, port in found if address == "0.0.0.0" and port != "22"]
+
+
+def test_engines_share_a_node_and_a_bad_change_keeps_the_old_one(stack, hosts, downloads):
+    host, stranger = gpus.equip(hosts.start(), gpus=4), hosts.start()
+    gpus.add_package(downloads, "sglang", RULES["sglang"].BUILDS["pip", "gpu"].version)
+    host.run(f"echo UV_DEFAULT_INDEX={downloads.add_index()} >>/etc/environment")
+    first = gpus.add_model(downloads, "test/first", parser="hermes")
+    second = gpus.add_model(downloads, "test/second")
+    broken = gpus.add_model(
+        downloads, "test/broken", fatal="No available memory for the cache blocks"
+    )
+    presets = {
+        "first": {"type": "vllm", "model": first, "tool_parser": "hermes", **VLLM},
+        "other": {"type": "vllm", "model": second, "context": 1024, **VLLM},
+    }
+
+    def configure(**chat):
+        engines = {
+            "chat": {"preset": "first", "served_name": "chat", "gpu_ids": [0, 1], **chat},
+            "twin": {"preset": "other", "gpu_ids": [0, 1], "env": {"NOTE": AWKWARD}},
+            "sglang": {"model": second, "gpu_ids": "GPU-2abc, 3"},
+        }
+        group = {"machine": hosts.machine(gpu=host), "engines": engines}
+        return stack.configure({"big": group}, presets=presets)
+
+    assert "chat: chat needs about 3.0 GiB" in configure().preview().text
+    assert "and calls tools" in stack.up().text
+    with stack.tunnel():
+        chat, twin, sglang = (report(stack, name) for name in ("chat", "twin", "sglang"))
+        assert [flag(said, "--gpu-memory-utilization") for said in (chat, twin)] == ["0.45"] * 2
+        assert (flag(chat, "--max-model-len"), flag(chat, "--tensor-parallel-size")) == (
+            "4096",
+            "2",
+        )
+        assert (flag(sglang, "--mem-fraction-static"), flag(sglang, "--tp-size")) == ("0.9", "2")
+        assert sglang["environment"]["CUDA_VISIBLE_DEVICES"] == "2,3"
+        assert "/opt/gpunode/engines/sglang/" in sglang["environment"]["PATH"]
+        assert twin["environment"]["NOTE"] == AWKWARD and chat["uid"] != 0
+        assert chat["environment"]["VLLM_NO_USAGE_STATS"] == "1"
+        assert not downloads.fetched("consolidated.pth")
+        assert len(ports := open_ports(host)) == 3 and reaches(stranger, host, 22)
+        assert not any(reaches(stranger, host, port) for port in ports)
+
+        gpus.add_model(downloads, first, commit="d" * 40, fatal="a later commit")
+        assert stack.up().changes == {}
+
+        failed = configure(model=broken).up(ok=False).text
+        assert "the weights leave no room for the cache" in failed
+        assert "The previous settings are serving again" in failed
+        assert "made no tool call" in configure(tool_parser="mistral").up(ok=False).text
+        assert report(stack, "chat")["config"] == chat["config"]
+
+        switched = configure(preset="other").up()
+        steps = {name for name in switched.changes if name.startswith("gpu")}
+        assert steps == {"gpu/models.chat", "gpu/serve.chat"}
+        assert flag(report(stack, "chat"), "--max-model-len") == "1024"
+        assert report(stack, "twin")["pid"] == twin["pid"]
+
+    sizes = {"model.safetensors": 100 * 2**30}
+    files = {"config.json": downloads.files[f"/cdn/{second}/config.json"], "model.safetensors": b""}
+    downloads.add_repository("test/huge", files, sizes=sizes)
+    host.block_ssh(True)
+    refused = configure(model="test/huge").preview(ok=False).text
+    assert re.search(r"fit: chat: chat needs about 106.0 GiB .* it would fit with", refused)
+    host.block_ssh(False)
+
+    gpus.keep_command_lines("one-node", host)
+    stack.destroy()
+    assert not host.succeeds("nft list tables | grep gpunode") and open_ports(host) == []
+
+
+def test_three_hosts_form_a_cluster(stack, hosts, downloads):
+    members = {name: gpus.equip(hosts.start(), gpus=2) for name in "abc"}
+    stranger, model = hosts.start(), gpus.add_model(downloads, "test/big")
+    head = members["a"]
+    for number, host in enumerate(members.values()):
+        # Every host has the same bridge, and the first default route leads there.
+        host.run(
+            "ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0;"
+            "ip route add default dev docker0 metric 1; ip route add default dev eth0 metric 2;"
+            f"ip link add apart up type bridge; ip address add 192.168.{number}.1/24 dev apart"
+        )
+        for name, text in {
+            "state": "4: ACTIVE",
+            "link_layer": "InfiniBand",
+            "sm_lid": "0x1",
+        }.items():
+            gpus.put(host, f"/fake/mlx5_0/ports/1/{name}", text)
+
+    def configure(engine=None, names="abc", **keys):
+        machine = hosts.machine(**{name: members[name] for name in names})
+        engines = {"big": {"type": "vllm", "model": model, **VLLM, **(engine or {})}}
+        group = {"machine": machine, "engines": engines, "cluster": True, **keys}
+        return stack.configure({"big": group | {"discovery": {"infiniband_root": "/fake"}}})
+
+    def is_closed():
+        ports = [(host, port) for host in members.values() for port in open_ports(host)]
+        assert (head, "29501") in ports and len(ports) >= 4
+        return not any(reaches(stranger, host, port) for host, port in ports)
+
+    members["c"].run("ip route add default dev apart metric 0")
+    assert "no private network in common" in configure().up(ok=False).text
+    members["c"].run("ip route del default dev apart")
+    assert "fabric-0: [mlx5_0:1]" in stack.gpunode("doctor")
+    configure(fabrics={"ib": "mlx5_0:1"}).up()
+    assert list(stack.outputs().endpoint().urls) == ["a"]
+    assert stack.up().changes == {}
+    assert {node["status"] for node in stack.status().values()} == {"ready"}
+    with stack.tunnel():
+        said = report(stack)
+        assert said["ranks"] == {"1": members["b"].inner_ip, "2": members["c"].inner_ip}
+        sizes = [flag(said, f"--{kind}-parallel-size") for kind in ("tensor", "pipeline")]
+        assert sizes == ["2", "3"] and flag(said, "--master-addr") == f"10.{NET}.0.{head.number}"
+        assert said["environment"]["NCCL_IB_HCA"] == "=mlx5_0:1"
+        assert said["environment"]["NCCL_SOCKET_IFNAME"] == "=eth0"
+        assert "LimitMEMLOCK=infinity" in head.run("systemctl cat gpunode-engine.big")
+        assert is_closed() and reaches(members["b"], head, 29501)
+
+        broken = gpus.add_model(
+            downloads, "test/bad", fatal="Got completion with error 12", fatal_rank=2
+        )
+        failed = configure({"model": broken}, fabrics={"ib": "mlx5_0:1"}).up(ok=False).text
+        assert (
+            "On c: RDMA timed out" in failed and "The previous settings are serving again" in failed
+        )
+        assert report(stack)["config"] == said["config"]
+
+        members["b"].run("systemctl stop gpunode-engine.big")
+        head.reboot()
+        assert "on b: gpunode-engine.big.service is not running" in configure().up().text
+        assert len(report(stack)["ranks"]) == 2 and is_closed()
+
+        configure({"type": "sglang", **SGLANG}, names="ab").up()
+        assert flag(report(stack), "--dist-init-addr") == f"{head.inner_ip}:29501"
+        assert not reaches(members["c"], head, 29501) and open_ports(members["c"]) == []
+    gpus.keep_command_lines("cluster", *members.values())
+    stack.destroy()
+    assert [open_ports(host) for host in members.values()] == [[], [], []]
+
+
+def test_a_driver_is_installed_only_with_leave(stack, hosts, downloads, tmp_path):
+    host, repositories = hosts.start(), gpus.NvidiaRepositories(downloads, tmp_path / "gpg")
+
+    def configure(**driver):
+        group = {"machine": hosts.machine(gpu=host), "preflight": {"engines": "vllm"}, **driver}
+        return stack.configure({"big": group}, tools=repositories.tools)
+
+    def boot():
+        return host.run("cat /proc/sys/kernel/random/boot_id")
+
+    assert "no NVIDIA GPU was found" in configure(driver=True).up(ok=False).text
+    gpus.add_card(host)
+    assert "write driver: {install: true}" in configure(driver=False).up(ok=False).text
+    assert not downloads.fetched(".deb")
+    first = boot()
+    assert "reboot needed" in configure(driver=True).up(ok=False).text and boot() == first
+    configure(driver={"install": True, "reboot": True}).up()
+    assert boot() != first and stack.outputs().nodes["gpu"].gpus[0].driver == "580.95.05"
+    assert host.run("apt-mark showhold").split() == ["nvidia-driver-pinning-580", "nvidia-open"]
+
+    downloads.requests.clear()
+    assert stack.up().changes == {} and not downloads.fetched(".deb")
+
+    gpus.put(host, "/usr/bin/nvidia-smi", gpus.nvidia_smi(1, driver="535.183.06"))
+    assert "the driver 535.183.06 is older than 580" in stack.up().text
+    assert "580.95.05" in host.run("nvidia-smi")
+
+    mismatch = (
+        "#!/bin/sh\necho 'Failed to initialize NVML: Driver/library version mismatch'; exit 18"
+    )
+    gpus.put(host, "/usr/bin/nvidia-smi", mismatch)
+    assert "also after a reboot, reboot needed" in stack.up(ok=False).text
+
+
+def test_an_engine_runs_as_a_container_where_docker_does(stack, hosts, downloads, tmp_path):
+    host = gpus.equip(hosts.start(), gpus=1)
+    repositories = gpus.NvidiaRepositories(downloads, tmp_path / "gpg")
+    host.start_docker()
+    image = f"{RULES['vllm'].IMAGE}:v{RULES['vllm'].BUILDS['container', 'gpu'].version}"
+    host.run(f"tar -C / -c bin etc lib* usr/bin usr/lib* usr/local | docker import - {image}")
+    engine = {"model": gpus.add_model(downloads, "test/big"), "env": {"NOTE": AWKWARD}}
+    group = {"machine": hosts.machine(gpu=host), "models_dir": '/var/lib/gpunode/a,"b" c'}
+
+    stack.configure({"big": group | {"engines": {"vllm": engine | {"install": "container"}}}})
+    assert "Docker lacks the NVIDIA Container Toolkit" in stack.up(ok=False).text
+    group |= {"engines": {"vllm": engine}, "driver": True}
+    stack.configure({"big": group}, tools=repositories.tools).up()
+    assert not downloads.fetched("cuda-keyring_1.1-1_all.deb")  # the driver works
+    assert host.run("cat /var/log/toolkit").splitlines()[0] == "runtime configure --runtime=docker"
+    assert host.run("docker ps --format '{{.Names}} {{.Image}}'") == f"gpunode-engine.vllm {image}"
+    shown = (
+        "{{.HostConfig.IpcMode}} {{.HostConfig.NetworkMode}} {{json .HostConfig.DeviceRequests}}"
+    )
+    assert re.match(
+        r'host host .*"gpu"', host.run(f"docker inspect -f '{shown}' gpunode-engine.vllm")
+    )
+    with stack.tunnel():
+        said = report(stack)
+    assert said["uid"] == int(host.run("id -u gpunode")) and flag(said, "--host") == "127.0.0.1"
+    assert said["environment"]["NOTE"] == AWKWARD
+    assert said["environment"]["VLLM_CACHE_ROOT"].startswith(group["models_dir"])
+    stranger = hosts.start()
+    assert [reaches(stranger, host, port) for port in open_ports(host)] == [False]
+    assert stack.up().changes == {}
+
+    host.run("docker kill gpunode-engine.vllm")
+    eventually(lambda: stack.status()["gpu"]["status"] == "ready")
+    gpus.keep_command_lines("container", host)
+    stack.destroy()
+    assert host.run("docker ps --all --quiet") == "" and host.run("docker images --quiet")
