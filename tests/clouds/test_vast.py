@@ -2,9 +2,9 @@ import pytest
 
 from dynamic_providers import cloud as provider
 from gpunode.clouds import containers
-from gpunode.plan.models import UNKNOWN_GB
 from gpunode.clouds.errors import BadKey, CloudError
 from gpunode.node.services import boot
+from gpunode.plan.models import UNKNOWN_GB
 from tests.support.nodes import Node
 
 

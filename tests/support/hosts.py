@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -71,12 +72,12 @@ class Host:
 
     def start_docker(self):
         self.install("docker.io")
-        settings = (
-            '{"iptables": false, "bridge": "none", "exec-opts": ["native.cgroupdriver=cgroupfs"]}'
-        )
+        settings = {"iptables": False, "bridge": "none", "cgroup-parent": f"gpunode{NET}"}
+        settings = json.dumps(settings | {"exec-opts": ["native.cgroupdriver=cgroupfs"]})
         self.run(
             "mkdir -p /etc/docker /var/lib/docker; systemctl stop docker;"
             f"mount -t tmpfs none /var/lib/docker; echo '{settings}' >/etc/docker/daemon.json;"
+            "findmnt -lnt cgroup -o TARGET | xargs -rn1 mount -o remount,bind,rw;"
             "systemctl reset-failed; systemctl start docker"
         )
 
