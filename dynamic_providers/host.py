@@ -18,6 +18,8 @@ from gpunode.plan.needs import Load, Needs
 
 _claimed: dict[tuple[str, ...], str] = {}  # in this run, when no step shows it on the host yet
 _claiming = threading.Lock()
+# Those that the program has declared. A refresh also asks for changes, and must not fail.
+_wanted: set[str] = set()
 
 
 def _place(connection: Connection) -> tuple[str, ...]:
@@ -48,8 +50,12 @@ class HostLifecycle(Lifecycle):
     SECRET_OUTPUTS = ("connection",)
     COMPARED = ("machine", "login", "secrets", "needs", "owner")
 
+    def check(self, olds: Json, news: Json) -> None:
+        _wanted.add(news["title"])
+
     def changes(self, olds: Json, news: Json) -> list[str]:
-        if olds["machine"] == news["machine"] and olds["login"] == news["login"]:
+        is_same_host = all(olds[key] == news[key] for key in ("machine", "login"))
+        if is_same_host and news["title"] in _wanted:
             _expect_fit(news, olds["facts"])
         # What kept the refresh out may just have been mended, and the outputs must not say failed.
         is_reopened = olds["problem"] and olds.get("opened") != news["opened"]

@@ -121,10 +121,13 @@ def reason_of(status: int, tail: list[str]) -> str:
     return first_fatal(tail) or (tail[-1] if tail else f"exit status {status}")
 
 
-def run_once(job: Job, command: Command, as_root: bool = False) -> None:
-    """Prove that a freshly installed program starts, as the user who will run it."""
-    env = {} if as_root else {"HOME": str(job.layout.engine_home), **WHEN_TRYING}
-    account = None if as_root else job.layout.engine_account()
+def run_once(job: Job, command: Command, image: str | None = None) -> None:
+    """Prove that a freshly installed program starts, as the user who will run it.
+
+    With `image`, the command is Docker's, which sets that user itself.
+    """
+    env = {} if image else {"HOME": str(job.layout.engine_home), **WHEN_TRYING}
+    account = None if image else job.layout.engine_account()
     status, tail = job.attempt(command, env=env, account=account, timeout=TRY_SECONDS)
     if status:
-        raise StepError(f"{command[0]} does not run: {reason_of(status, tail)}", tail)
+        raise StepError(f"{image or command[0]} does not run: {reason_of(status, tail)}", tail)

@@ -14,10 +14,11 @@ from tests.support import assets, docker
 from tests.support.downloads import Downloads
 from tests.support.hosts import BRIDGE
 from tests.support.nodes import MACHINES
+from tests.support.openstack import Project
 from tests.support.stacks import REDIRECTED, Stack, answer
 
 REAL = json.loads(os.environ.get("GPUNODE_CONTRACT_MACHINE", "null"))
-KINDS = ["real"] if REAL else ["local", "ssh", "docker", "hyperstack", "vast"]
+KINDS = ["real"] if REAL else ["local", "ssh", "docker", "hyperstack", "vast", "openstack"]
 PATIENT = {"boot": "10h", "ssh": "1h"}  # the simulators' clocks run fast, and their hosts do not
 
 
@@ -38,6 +39,7 @@ def counted(machine, **more):
 def real():
     cap = float(os.environ["GPUNODE_CONTRACT_USD_PER_HOUR"])
     passed = ("HYPERSTACK_API_KEY", "VAST_API_KEY", "XDG_CONFIG_HOME")
+    passed += tuple(name for name in os.environ if name.startswith("OS_"))
     environment = {name: os.environ.get(name, "") for name in (*passed, *REDIRECTED)}
     engine = {"model": {"hf": assets.CHAT_REPOSITORY}}
     engine |= json.loads(os.environ.get("GPUNODE_CONTRACT_ENGINE", "{}"))
@@ -59,6 +61,12 @@ def simulated(name, request, resources):
         cloud.add_image(downloads.add_index())
         group = counted({"provider": "docker", "image": docker.IMAGE}, timeouts=PATIENT)
         return Kind(group, environment | cloud.environment, cloud=cloud)
+    if name == "openstack":
+        places = map(request.getfixturevalue, ("control_plane", "tmp_path"))
+        cloud = resources.enter_context(Project(*places, hosts))
+        group = counted({"provider": "openstack", "flavor": "small", "usd_per_hour": 0.1})
+        keys = {"allow_from": cloud.operator}
+        return Kind(group, downloads.environment | cloud.environment, keys=keys, cloud=cloud)
     cloud = resources.enter_context({"hyperstack": Hyperstack, "vast": Vast}[name](hosts))
 
     def move_market():
@@ -96,7 +104,7 @@ def test_a_groups_life(kind, stack):
         changes = stack.configure({"chat": group}, **kind.keys).up("--parallel", "32").changes
         if kind.cloud:
             assert len(kind.cloud.machines()) == count
-        return {name.split("/")[0] for name in changes} - {"fleet"}
+        return {name.split("/")[0] for name in changes if name.startswith("chat-")}
 
     assert scale(1) == {"chat-0"}
     first = stack.outputs().nodes["chat-0"]

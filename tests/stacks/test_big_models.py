@@ -93,6 +93,7 @@ def test_engines_share_a_node_and_a_bad_change_keeps_the_old_one(stack, hosts, d
     host.block_ssh(False)
 
     gpus.keep_command_lines("one-node", host)
+    host.run("sed -i s/46068/1/ /usr/bin/nvidia-smi")  # a misfit must not block this
     stack.destroy()
     assert not host.succeeds("nft list tables | grep gpunode") and open_ports(host) == []
 

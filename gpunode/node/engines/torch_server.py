@@ -49,11 +49,11 @@ class TorchServer(OnFiles):
         return not (image := torch_install.image_of(main)) or docker.has_image(image)
 
     def run_once(self, main: Path) -> None:
-        if not torch_install.image_of(main):
+        if not (image := torch_install.image_of(main)):
             super().run_once(main)
             return
         command = self._launcher(main, list(self.VERSION_ARGUMENTS), {}, None)
-        explain.run_once(self.job, command, as_root=True)
+        explain.run_once(self.job, command, image)
 
     def uninstall(self, installation: Path) -> None:
         torch_install.drop_image(self.job, installation)
