@@ -91,7 +91,7 @@ def _items(provider: str, cloud: Cloud, known: _Knowledge) -> Iterator[Item]:
         delete = functools.partial(cloud.delete_disk, disk.id)
         yield Item(name, disk.name, status, told(disk.usd_per_hour), stack, delete)
     for extra in cloud.extras():
-        name, stack = f"{provider}:network:{extra.id}", known.stacks.get(extra.token)
+        name, stack = f"{provider}:network:{extra.token}", known.stacks.get(extra.token)
         delete = functools.partial(cloud.delete_extra, extra)
         yield Item(name, extra.label, extra.status, None, stack, delete)
 

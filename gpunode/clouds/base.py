@@ -65,7 +65,6 @@ class Disk:
 class Extra:
     """What a stack has in a cloud besides machines and volumes, as one line of the audit."""
 
-    id: str
     token: str
     label: str
     status: str

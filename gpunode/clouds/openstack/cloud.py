@@ -33,7 +33,9 @@ class OpenStack(Cloud):
         self.api = Api(credentials)
         self.catalog = Catalog(self.api)
         self.survey = functools.cache(
-            lambda stack_token: Survey(self.api, self.catalog, marks.site_token(stack_token))
+            lambda stack_token: Survey(
+                self.api, self.catalog, marks.site_token(self.api, stack_token)
+            )
         )
 
     @staticmethod
@@ -151,7 +153,6 @@ class OpenStack(Cloud):
                 stacks[mark.token] = mark.stack
         return [
             Extra(
-                f"{token}-{self.api.scope.region}",
                 token,
                 stacks[token],
                 f"floating IPs: {found['floatingips']}, routers: {found['routers']}",

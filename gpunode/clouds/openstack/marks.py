@@ -19,8 +19,9 @@ class Mark(NamedTuple):
     stack: str
 
 
-def site_token(stack_token: str) -> str:
-    return node_token(stack_token, "/")  # no node has that name
+def site_token(api: Api, stack_token: str) -> str:
+    """One for each region: they may share a Neutron, and one's sweep must spare the others."""
+    return node_token(stack_token, f"/{api.scope.region}")  # no node has such a name
 
 
 def description(token: str, role: tuple[object, ...], stack: str) -> str:
