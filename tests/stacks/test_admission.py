@@ -38,6 +38,7 @@ def test_a_failed_preflight_names_each_fix_and_changes_nothing(stack, hosts):
 
 
 def test_doctor_checks_a_local_node_before_it_exists(stack, downloads):
+    downloads.add_repository("a/b", {"b.gguf": b""})
     stack.configure({"dev": {"machine": "local", "engines": {"ollama": {"model": {"hf": "a/b"}}}}})
     assert f"ok    sources: models from {downloads.url}" in stack.gpunode("doctor")
     assert not (stack.folder / ".gpunode").exists()
