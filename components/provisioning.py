@@ -31,9 +31,6 @@ class Provisioning(pulumi.ComponentResource):
         shared = {"usd_per_hour": machine.usd_per_hour, "ssh": plan.timeouts.ssh}
         if plan.rental and not plan.rental.has_price:
             shared["bills"] = True
-        # A volume is mounted later, so the disk that the host shows may not be the models'.
-        has_volume = plan.rental and plan.rental.volume
-        load = plan.load.model_copy(update={"model_bytes": 0}) if has_volume else plan.load
         self.host = Host(
             plan.name,
             machine.id,
@@ -44,7 +41,7 @@ class Provisioning(pulumi.ComponentResource):
             shared
             | {
                 "boot": plan.timeouts.boot,
-                "load": load.model_dump(mode="json", exclude_defaults=True),
+                "load": plan.load.model_dump(mode="json", exclude_defaults=True),
             },
             inside,
         )

@@ -55,7 +55,9 @@ class HostLifecycle(Lifecycle):
 
     def changes(self, olds: Json, news: Json) -> list[str]:
         is_same_host = all(olds[key] == news[key] for key in ("machine", "login"))
-        if is_same_host and news["title"] in _wanted:
+        before, now = (Needs(**props["needs"]) for props in (olds, news))
+        are_fresh = is_same_host and before.gpu and before.where_to_look == now.where_to_look
+        if are_fresh and news["title"] in _wanted:
             _expect_fit(news, olds["facts"])
         # What kept the refresh out may just have been mended, and the outputs must not say failed.
         is_reopened = olds["problem"] and olds.get("opened") != news["opened"]
@@ -116,16 +118,12 @@ class HostLifecycle(Lifecycle):
     def read(self, olds: Json) -> Json:
         from gpunode.remote import examine, pool
 
-        needs, fresh = Needs(**olds["needs"]), {}
+        connection, needs, fresh = Connection(**olds["connection"]), Needs(**olds["needs"]), {}
         try:
-            session = pool.session(Connection(**olds["connection"]), retry=False)
             if needs.gpu or needs.in_cluster:
-                found = session.call(
-                    "hardware", nvidia_smi=needs.nvidia_smi, discovery=needs.discovery
-                )
-                fresh = {key: found[key] for key in examine.HARDWARE}
+                fresh = examine.hardware(connection, needs)
             else:
-                session.call("ping")
+                pool.session(connection, retry=False).call("ping")
         except GpunodeError as error:
             runtime.Row(olds).warn(f"{error}. It stays in the state as it was.")
             return {"problem": error.message}

@@ -61,10 +61,10 @@ class Operations:
     def ping(self) -> None:
         pass
 
-    def hardware(self, nvidia_smi: str, discovery: Json) -> Json:
+    def hardware(self, layout: Json, **request: Any) -> Json:
         from gpunode.node import facts
 
-        return facts.hardware(nvidia_smi, discovery)
+        return facts.hardware(Layout.from_json(layout), **request)
 
     def boot_id(self) -> str:
         from gpunode.node import facts

@@ -51,7 +51,6 @@ def gather(
         present = [
             name for name in ("micromamba", "crontab", "zstd", "docker") if shutil.which(name)
         ]
-        models = _free(place.models(models_dir))
         return {
             "time": now,
             "layout": place.to_json(),
@@ -68,18 +67,18 @@ def gather(
             "glibc": platform.libc_ver()[1],
             "free_bytes": {
                 "software": _free(place.root),
-                "models": models,
+                "models": _free(place.models(models_dir)),
             },
             "busy_ports": [port for port in set(ports) - _our_ports(place) if is_taken(port)],
-            "models_disk_bytes": models["total"],
             "nvidia_devices": len(nvidia_devices()["gpus"]),
-            **hardware(nvidia_smi, discovery),
+            **hardware(place, models_dir, nvidia_smi, discovery),
             "unreachable": {name: future.result() for name, future in reach.items()},
         }
 
 
-def hardware(nvidia_smi: str, discovery: Json) -> Json:
-    return {**gpus(nvidia_smi), **network.gather(discovery)}
+def hardware(layout: Layout, models_dir: str | None, nvidia_smi: str, discovery: Json) -> Json:
+    disk = _free(layout.models(models_dir))["total"]
+    return {**gpus(nvidia_smi), **network.gather(discovery), "models_disk_bytes": disk}
 
 
 def boot_id() -> str:

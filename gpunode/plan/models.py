@@ -113,6 +113,9 @@ def informed(node: "NodePlan", facts: Mapping[str, ModelFacts], problems: Proble
     load = Load(demands=demands, model_bytes=known if is_checked else 0)
     learned = {"load": load, "download_gb": download}
     rental = node.rental.model_copy(update=learned) if node.rental else None
+    if rental and (rental.volume or "disk_gb" in rental.machine):
+        # That size was checked above. The host shows it only later, once mounted or grown.
+        load = Load(demands=demands)
     return dataclasses.replace(node, steps=steps, load=load, rental=rental)
 
 

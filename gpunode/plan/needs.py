@@ -40,6 +40,11 @@ class Needs(BaseModel):
     ignore: list[str] = []
 
     @property
+    def where_to_look(self) -> Json:
+        """For the host's GPUs, network and models' disk."""
+        return self.model_dump(include={"models_dir", "nvidia_smi", "discovery"})
+
+    @property
     def places(self) -> set[str]:
         return {place for source in self.sources for place in source.places}
 

@@ -16,7 +16,8 @@ from gpunode.plan.preflight import Finding, Situation, judge
 from gpunode.remote import pool, shell
 from gpunode.remote.errors import NodeError
 
-HARDWARE = ("gpus", "private", "adapters")  # the facts that a refresh reads again
+# The facts that a refresh reads again.
+_HARDWARE = ("gpus", "private", "adapters", "models_disk_bytes")
 _REGISTRIES = (registries.CONDA, registries.PYPI)
 _usual_address = functools.cache(registries.usual_address)
 
@@ -49,6 +50,14 @@ def local_layout(folder: str) -> Json:
         "root": str(Path(folder, "node")),
         "models": str(Path(folder, "models")),
     }
+
+
+def hardware(connection: Connection, needs: Needs) -> Json:
+    where = needs.where_to_look
+    found = pool.session(connection, retry=False).call(
+        "hardware", layout=connection.layout, **where
+    )
+    return {key: found[key] for key in _HARDWARE}
 
 
 def examine(
@@ -116,7 +125,7 @@ def examine(
         "hostname": facts["hostname"],
         "address": hop.host,
         "ssh": {"port": hop.port, "user": hop.user, "host_key": link.host_keys[-1]},
-        **{key: facts[key] for key in (*HARDWARE, "models_disk_bytes")},
+        **{key: facts[key] for key in _HARDWARE},
     }
     return Report(
         connection.model_copy(update={"layout": facts["layout"]}), summary, judge(situation)

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from dynamic_providers import host
+from gpunode.errors import GpunodeError
 from gpunode.models import shapes as reading
 from gpunode.node.errors import StepError
 from gpunode.node.model_config import parallelism
@@ -195,3 +197,16 @@ def test_gpus_are_known_by_the_clouds_names():
     names = ("L40", "L4", "RTX-A4000", "H100-80G-PCIe-spot", "A100-80G-PCIe", "RTX4090", "A10")
     memory = [(found := gpus.by_name(name, 1)) and found.memory_mib for name in names]
     assert memory == [46068, 23034, 16376, 81559, 81920, 24564, None]
+
+
+def test_facts_of_another_disk_refuse_nothing():
+    def props(**needs):
+        context = {"load": {"model_bytes": 2e9}}
+        facts = {"gpus": [], "models_disk_bytes": 1e9}
+        same = {"title": "a: host", "machine": "m", "login": {}, "opened": 0, "problem": ""}
+        return {**same, "needs": {"gpu": True, **needs}, "context": context, "facts": facts}
+
+    host.LIFECYCLE.check({}, props())
+    with pytest.raises(GpunodeError, match=r"2\.0 GB do not fit .* set models_dir"):
+        host.LIFECYCLE.changes(props(), props())
+    assert host.LIFECYCLE.changes(props(), props(models_dir="/large")) == ["needs"]
