@@ -49,9 +49,9 @@ class GpuNode(pulumi.ComponentResource):
         problem, facts, machine_id, *results = await asyncio.gather(
             *map(settled, (host.problem, host.facts, self.machine.id, *(s.result for s in steps)))
         )
-        if facts and (driver := self.provisioning.steps.get(DRIVER)):
+        if facts and not facts["gpus"] and (driver := self.provisioning.steps.get(DRIVER)):
             # The host was examined before it had one.
-            facts = facts | (await settled(driver.result) or {}) if not facts["gpus"] else facts
+            facts = facts | (await settled(driver.result) or {})
         # In a preview, unknown means not yet made, and no step has failed.
         done = pulumi.runtime.is_dry_run() or all(result is not None for result in results)
         return {

@@ -1,6 +1,6 @@
 """What the resources of rented machines share."""
 
-import re
+from pydantic.alias_generators import to_camel
 
 from dynamic_providers import runtime
 from dynamic_providers.lifecycle import Lifecycle
@@ -15,8 +15,8 @@ def _configured(key: str) -> str | None:
     """Pulumi lets a provider ask for a key, and not list them."""
     if ":" in key:
         return str(runtime.configured(key) or "") or None
-    camel = re.sub(r"_(.)", lambda found: found[1].upper(), key)
-    found = (runtime.configured(f"gpunode:{name}") for name in (key, camel, key.replace("_", "-")))
+    spellings = (key, to_camel(key), key.replace("_", "-"))
+    found = (runtime.configured(f"gpunode:{name}") for name in spellings)
     return next(map(str, filter(None, found)), None)
 
 

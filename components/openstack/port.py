@@ -52,6 +52,7 @@ class Port(pulumi.ComponentResource):
         )
         self.id = port.id
         self.address = port.all_fixed_ips.apply(lambda ips: min(ips, key=lambda ip: ":" in ip))
+        self.resource, self.rules = port, group.rules
         self.ready: list[pulumi.Resource] = [port, *group.rules]  # what a server must wait for
         if asks:
             port.port_security_enabled.apply(
@@ -87,7 +88,7 @@ class FloatingIp(pulumi.ComponentResource):
                 pool=pool["name"],
                 description=site.description(name, pool["id"]),
                 # With the port: a failure that comes first then leaves no address billing.
-                opts=site.options(self, found, depends_on=port.ready[:1]),
+                opts=site.options(self, found, depends_on=[port.resource]),
             ).address
         association = networking.FloatingIpAssociate(
             name,

@@ -84,7 +84,7 @@ class Server(pulumi.ComponentResource):
             claim,
             server,
             private_key,
-            opened=[rule.id for rule in port.ready[1:] if isinstance(rule, pulumi.CustomResource)],
+            opened=[rule.id for rule in port.rules],
             volume_gb=data_volume.size_gb if data_volume else None,
             disks={volume.identity: volume.plan for volume in volumes},
         )

@@ -1,7 +1,7 @@
 """Engines and their models. What differs between engines is in `gpunode.plan.engines`."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -28,8 +28,8 @@ from gpunode.spec.values import (
     one_of,
 )
 
-ENGINE_TYPES = ("ollama", "llamacpp", "vllm", "sglang")
 EngineType = Literal["ollama", "llamacpp", "vllm", "sglang"]
+ENGINE_TYPES = get_args(EngineType)
 _METHODS = ("release", "conda", "source", "auto", "container", "pip")
 
 REPOSITORY_PATTERN = r"\w[\w.-]*/\w[\w.-]*"

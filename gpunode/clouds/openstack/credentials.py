@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic.alias_generators import to_camel
+
 from gpunode.clouds.errors import BadKey, NoKey
 from gpunode.errors import suggestion
 from gpunode.node import Json
@@ -40,11 +42,6 @@ _TRANSPORT = (
     _Setting("endpoint_type", "interface", ("OS_ENDPOINT_TYPE",)),
 )
 _SECONDS = 60
-
-
-def _camel(name: str) -> str:
-    first, *others = name.split("_")
-    return first + "".join(map(str.capitalize, others))
 
 
 def _clouds_file(path: str | None) -> "OpenStackConfig":
@@ -91,7 +88,7 @@ class Credentials:
 
         values, in_stack = {}, {}
         for setting in (*_LOGIN, *_TRANSPORT):
-            if written := configured(f"openstack:{_camel(setting.argument)}"):
+            if written := configured(f"openstack:{to_camel(setting.argument)}"):
                 in_stack[setting.argument] = written
             if value := written or next(filter(None, map(environment.get, setting.variables)), ""):
                 values[setting] = value

@@ -60,7 +60,7 @@ class EngineRules(abc.ABC):
             unused = ["version", "url", "sha256"]
         else:
             unused = ["url", "sha256"] if engine.install == "conda" else []
-            if not self.can_install(engine):
+            if (engine.install, "gpu") not in self.BUILDS:
                 methods = " or ".join(dict.fromkeys(method for method, _ in self.BUILDS))
                 how = "built from source" if engine.install == "source" else "installed that way"
                 yield ["install"], f"{self.TITLE} is not {how}; use {methods}"
@@ -79,9 +79,6 @@ class EngineRules(abc.ABC):
             yield ["gpu_ids"], "has no effect on the CPU; remove it, or write device: gpu"
         for name in sorted(engine.env.keys() & self.RESERVED_ENV):
             yield ["env", name], f"cannot be set; {self.RESERVED_ENV[name]}"
-
-    def can_install(self, engine: Engine) -> bool:
-        return (engine.install, "gpu") in self.BUILDS
 
     def build(self, engine: Engine) -> Build:
         if isinstance(engine.install, Installed):
