@@ -9,10 +9,9 @@ from pathlib import Path
 
 from gpunode.remote import keys
 from tests.support import assets
-from tests.support.stacks import WORKER, eventually
+from tests.support.stacks import NET, eventually
 
 _RIG = Path(__file__).parent.parent / "rigs" / "systemd-host"
-NET = str(int(os.environ.get("SYSTEMD_HOST_NET", "77")) + WORKER)
 FOLDER = assets.CACHE / f"hosts-{NET}"
 BRIDGE = f"10.{NET}.0.1"  # this machine, as the hosts see it
 _numbers = itertools.cycle(range(2, 200))

@@ -18,7 +18,8 @@ from gpunode.spec.outputs import Outputs
 
 REPOSITORY = Path(__file__).parent.parent.parent
 WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-PROJECT = f"gpunode{WORKER or ''}"  # loopback ports follow from it, and workers share those
+NET = str(int(os.environ.get("SYSTEMD_HOST_NET", "77")) + WORKER)
+PROJECT = f"gpunode{NET}"  # loopback ports follow from it, and all runs share those
 NOWHERE = "http://127.0.0.1:1"
 REDIRECTED = ["GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL", "GPUNODE_OLLAMA_URL", "HF_ENDPOINT"]
 REDIRECTED += ["HYPERSTACK_API_URL", "VAST_URL", "GPUNODE_IP_LOOKUP_URL"]
