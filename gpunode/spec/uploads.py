@@ -1,6 +1,8 @@
 """Reads the files that an `upload` step names, so that a change in them shows in the preview."""
 
 import functools
+import os
+import subprocess
 from pathlib import Path
 
 from gpunode.node import Json, files
@@ -8,9 +10,31 @@ from gpunode.spec.steps import Upload
 
 ITSELF = "."  # the name of an upload's only file, relative to `from` and to `to`
 
+_IS_WINDOWS = os.name == "nt"
+
+
+@functools.lru_cache(maxsize=256)
+def _modes_in_git(folder: Path) -> dict[str, int]:
+    """Of the tracked files in the folder, by name."""
+    command = ["git", "-C", str(folder), "ls-files", "-z", "--stage", "--", ":(glob)*"]
+    try:
+        listing = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    except OSError:
+        return {}
+    entries = (entry.partition("\t") for entry in listing.decode(errors="replace").split("\0"))
+    return {name: int(fields[:6], 8) for fields, _, name in entries if name}
+
+
+def _mode_on_windows(path: Path) -> int:
+    """It keeps no modes. A checkout elsewhere has the one that git has recorded."""
+    if recorded := _modes_in_git(path.parent).get(path.name):
+        return recorded
+    with path.open("rb") as file:
+        return 0o755 if file.read(4).startswith((b"#!", b"\x7fELF")) else 0o644
+
 
 def _mode(path: Path) -> str:
-    mode = path.stat().st_mode
+    mode = _mode_on_windows(path) if _IS_WINDOWS else path.stat().st_mode
     return f"{(0o755 if mode & 0o100 else 0o644) & (0o777 if mode & 0o044 else 0o700):o}"
 
 
