@@ -2,7 +2,7 @@
 
 import typer
 
-from gpunode.cli.commands import billing, clients, nodes
+from gpunode.cli.commands import billing, clients, nodes, project
 
 app = typer.Typer(
     help="Use the nodes of a gpunode stack. Run it in the project, logged in as for pulumi.",
@@ -12,5 +12,5 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for commands in (clients, nodes, billing):
+for commands in (project, clients, nodes, billing):
     app.add_typer(commands.app)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ def _resources(export: str) -> list[dict[str, Any]]:
     return (json.loads(export).get("deployment") or {}).get("resources") or []
 
 
+def failure(command: str, done: subprocess.CompletedProcess[str]) -> str:
+    return f"pulumi {command} fails: {' '.join(done.stderr.split()).removeprefix('error: ')}"
+
+
 class Project:
     def __init__(self, stack: str | None) -> None:
         self._stack = ["--stack", stack] if stack else []
@@ -31,21 +36,32 @@ class Project:
         self.folder = _root(self.started_in)
         os.chdir(self.folder)  # paths in the stack file and in the state are relative to it
 
-    def pulumi(self, *arguments: str, stack: list[str] | None = None) -> str:
+    def run(
+        self,
+        *arguments: str,
+        stack: list[str] | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> subprocess.CompletedProcess[str]:
         search = os.pathsep.join([os.environ.get("PATH", ""), str(self.folder / ".tools" / "bin")])
         if not (program := shutil.which("pulumi", path=search)):
             raise GpunodeError("the pulumi command is missing; install it, or run scripts/setup")
-        done = subprocess.run(
+        return subprocess.run(
             [program, *arguments, *(self._stack if stack is None else stack), "--non-interactive"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
-            env={**os.environ, "PULUMI_SKIP_UPDATE_CHECK": "true"},
+            env={**os.environ, "PULUMI_SKIP_UPDATE_CHECK": "true", **(environment or {})},
         )
+
+    def pulumi(self, *arguments: str, stack: list[str] | None = None) -> str:
+        done = self.run(*arguments, stack=stack)
         if done.returncode:
-            said = " ".join(done.stderr.split()).removeprefix("error: ")
-            raise GpunodeError(f"pulumi {arguments[0]} fails: {said}")
+            raise GpunodeError(failure(arguments[0], done))
         return done.stdout
+
+    def full_name(self) -> str:
+        """The organization's, the project's and the stack's, with slashes between them."""
+        return self.pulumi("stack", "--show-name", "--fully-qualify-stack-names").strip()
 
     def resources(self) -> list[dict[str, Any]]:
         return _resources(self.pulumi("stack", "export", "--show-secrets"))
@@ -63,8 +79,7 @@ class Project:
 
     def plan(self) -> tuple[Setting, FleetPlan]:
         """What the stack file asks for now, which the state may not hold yet."""
-        name = self.pulumi("stack", "--show-name", "--fully-qualify-stack-names").strip()
-        project, stack = name.split("/")[-2:]
+        project, stack = self.full_name().split("/")[-2:]
         setting = Setting(project, stack, self.folder, os.environ)
         entries = self.config()
         values = {key: entry.get("value") for key, entry in entries.items()}

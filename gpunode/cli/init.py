@@ -1,0 +1,89 @@
+"""`gpunode init`."""
+
+import json
+import os
+import re
+import site
+import subprocess
+import sysconfig
+import urllib.parse
+import urllib.request
+import venv
+from importlib import metadata
+from pathlib import Path
+
+from gpunode.cli import scaffold
+from gpunode.errors import GpunodeError, suggestion
+from gpunode.spec.base import match
+from gpunode.spec.rented import without_suffix
+
+# Each provider, and what a user of it does before the first `pulumi up`.
+PROVIDERS = {
+    "local": [],
+    "ssh": ["# write your host into Pulumi.dev.yaml", "gpunode doctor"],
+    "docker": [],
+    "openstack": ["# write your cloud and flavor into Pulumi.dev.yaml", "gpunode offers"],
+    "hyperstack": ["pulumi config set --secret gpunode:hyperstack_api_key", "gpunode offers"],
+    "vast": ["pulumi config set --secret gpunode:vast_api_key", "gpunode offers"],
+}
+_ONLY_HERE = "# Other machines, and CI, need a git URL here: gpunode @ git+URL@COMMIT\n"
+
+
+def _origin() -> dict[str, str | bytes]:
+    """The files that let another machine install this same gpunode. No index has it."""
+    origin = json.loads(metadata.distribution("gpunode").read_text("direct_url.json") or "{}")
+    parts = urllib.parse.urlsplit(origin.get("url", ""))
+    if parts.scheme.startswith("http"):  # a login there is a secret
+        parts = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="")
+    url, path = parts.geturl(), Path(urllib.request.url2pathname(parts.path))
+    if vcs := origin.get("vcs_info"):
+        inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+        return {"requirements.txt": f"gpunode @ {vcs['vcs']}+{url}@{vcs['commit_id']}{inside}\n"}
+    if parts.scheme == "file" and path.is_file():
+        copy = f"vendor/{path.name}"
+        return {"requirements.txt": f"./{copy}\n", copy: path.read_bytes()}
+    note = _ONLY_HERE if parts.scheme in ("file", "") else ""
+    return {"requirements.txt": note + f"gpunode @ {url}\n" * bool(url)}
+
+
+def _lend_packages(folder: Path) -> None:
+    """An environment that sees the packages of this one, so that nothing is installed twice."""
+    try:
+        venv.EnvBuilder(symlinks=os.name == "posix").create(folder)
+        places = {"base": str(folder), "platbase": str(folder)}
+        packages = Path(sysconfig.get_path("purelib", "venv", places))
+        ours = [*site.getsitepackages(), str(metadata.distribution("gpunode").locate_file(""))]
+        lines = (f"import site; site.addsitedir({path!a})\n" for path in dict.fromkeys(ours))
+        (packages / "gpunode-init.pth").write_text("".join(lines), encoding="ascii")
+    except (OSError, ValueError) as error:
+        raise GpunodeError(f"{folder} cannot be made: {error}; run pulumi install") from None
+    # Pulumi asks pip for the plugins' versions. Debian's Python may lack the means to add it.
+    if not any(metadata.distributions(name="pip")):
+        python = Path(sysconfig.get_path("scripts", "venv", places), "python")
+        subprocess.run([python, "-m", "ensurepip"], capture_output=True)
+
+
+def write_project(folder: Path, provider: str) -> None:
+    if not (kind := match(without_suffix(provider), PROVIDERS)):
+        raise GpunodeError(f"there is no --provider {provider}; {suggestion(provider, PROVIDERS)}")
+    place = folder.resolve()
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", place.name).strip("-.")[:100] or "gpunode"
+    files: dict[str, str | bytes] = {
+        "Pulumi.yaml": scaffold.template("project.yaml", name=name),
+        "Pulumi.dev.yaml": scaffold.template(f"{kind}.yaml"),
+        "__main__.py": scaffold.template("main.py.txt"),
+        **_origin(),
+    }
+    for own in (".gitignore", ".gitattributes"):
+        if os.path.lexists(place / own):
+            print(f"{own} is left as it is. It should hold:\n{scaffold.template(own[1:])}")
+        else:
+            files[own] = scaffold.template(own[1:])
+    scaffold.write_new(place, files, "choose another folder")
+    if os.path.lexists(place / ".venv"):
+        print(".venv is left as it is. If it lacks gpunode, run pulumi install.")
+    else:
+        _lend_packages(place / ".venv")
+    steps = ["pulumi login --local", "pulumi stack init dev", *PROVIDERS[kind], "pulumi up"]
+    print(f"Wrote the project {name}. In {folder}, with PULUMI_CONFIG_PASSPHRASE set:")
+    print(*(f"  {step}" for step in (*steps, 'gpunode chat "Hello"')), sep="\n")

@@ -1,0 +1,31 @@
+"""Writes new files from `templates`, and never over an old one."""
+
+import os
+import re
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+
+from gpunode.errors import GpunodeError
+
+
+def template(name: str, /, **values: str) -> str:
+    """`<<key>>` stands for a value."""
+    text = (resources.files("gpunode.cli") / "templates" / name).read_text(encoding="utf-8")
+    return re.sub(r"<<(\w+)>>", lambda found: values[found[1]], text)
+
+
+def write_new(folder: Path, files: Mapping[str, str | bytes], fix: str) -> None:
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
+        raise GpunodeError(f"{folder} already has {', '.join(taken)}; {fix}")
+    written = []
+    try:
+        for name, content in files.items():
+            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:  # bytes, so that lines end alike on Windows
+                written.append(path)
+                file.write(content.encode() if isinstance(content, str) else content)
+    except OSError as error:
+        for path in written:
+            path.unlink()
+        raise GpunodeError(f"{error.filename} cannot be written: {error.strerror}") from None

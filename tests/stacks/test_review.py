@@ -1,0 +1,65 @@
+"""`gpunode review` on real previews, from a runner that the cloud's firewall keeps out."""
+
+import re
+
+from tests.simulators.hyperstack import Hyperstack
+from tests.simulators.server import TIME_SCALE
+from tests.support import gpus
+from tests.support.nodes import MACHINES
+
+SECRET = "a-secret-of-the-stack"
+OFFICE = "192.0.2.0/24"
+
+
+def test_reviews_of_a_rented_group(stack, hosts, downloads, monkeypatch):
+    def review(*options, model="test/first", count=2, ok=True, **machine):
+        engines = {"vllm": {"install": {"path": "/usr/local/bin/vllm"}, "model": model}}
+        group = {"machine": MACHINES["hyperstack"] | machine, "count": count, "engines": engines}
+        group |= {"timeouts": {"boot": "10h", "ssh": "20m"}}
+        group |= {"steps": {"note": {"run": "true", "secrets": ["token"]}}}
+        text = stack.configure({"chat": group}).gpunode("review", *options, ok=ok)
+        assert not re.search(rf"{SECRET}|gn-[0-9a-f]{{8}}|PRIVATE KEY|/32|198\.51", text), text
+        return text
+
+    start = hosts.start
+    monkeypatch.setattr(hosts, "start", lambda *a, **k: gpus.equip(start(*a, **k), gpus=1))
+    downloads.add_makers()
+    for name in ("test/first", "test/second"):
+        gpus.add_model(downloads, name)
+    with Hyperstack(hosts) as cloud:
+        stack.environment |= cloud.environment | {"GPUNODE_TIME_SCALE": str(TIME_SCALE)}
+        stack.configure(allow_from=["self", OFFICE]).set_secret("secrets.token", SECRET)
+        first = review()
+        assert "### `chat-0`, `chat-1`\n\n- **Created:** the node: `hyperstack`" in first
+        assert "**$2.0134 an hour** (up $2.0134)" in first
+        assert re.search(r"\*\*Fit:\*\* it fits: .*test/first needs about .* of 1 x L40`", first)
+        stack.up()
+
+        cloud.move_operator("198.51.100.1")
+        stack.environment["CI"] = "true"
+        cloud.calls.clear()
+        same = review("--drift")
+        assert "No changes. The stack costs **$2.0134 an hour** (no change)." in same
+        assert "*No login to `chat-0`, `chat-1`" in same and "**:" not in same
+
+        model = review("--drift", model="test/second", ok=False)
+        assert "**Restarted:** the engine vllm: `models: test/first → test/second`" in model
+        assert re.search(r"it fits: .*test/second needs about .* of 1 x NVIDIA L40S`", model)
+        assert not re.search("Replaced|Loses|firewall|note", model)
+
+        flavor = review(flavor="n3-H100x1")
+        assert "**Data is lost** on `chat-0`, `chat-1`." in flavor and "(up $3.00)" in flavor
+        assert "**Replaced:** the machine: `flavor: n3-L40x1 → n3-H100x1`" in flavor
+        assert re.search(r"it fits: .* of 1 x H100", flavor)
+
+        stack.configure(allow_from=["self", "0.0.0.0/0"]).set_secret("secrets.token", f"{SECRET}2")
+        smaller = review(count=1)
+        assert "**Data is lost** on `chat-1`." in smaller and "(down $1.0067)" in smaller
+        gone, stays = smaller.split("### `chat-1`")[1].split("### `chat-0`")
+        assert "**Deleted:** the node and its machine" in gone and "Deleted" not in stays
+        assert f"the cloud's firewall: `allow_from: +0.0.0.0/0, -{OFFICE}`" in stays
+        assert "the step note, which runs again: `a secret`" in stays
+
+        failed = review(count="many", ok=False)
+        assert "**The preview fails.**" in failed and "groups.chat.count" in failed
+        assert cloud.changes() == []
