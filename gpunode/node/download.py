@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import http.client
 import os
 import shutil
@@ -9,8 +10,9 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from gpunode.node import files
 from gpunode.node.errors import SourceUnavailable, StepError
@@ -101,13 +103,13 @@ def read(url: str, token: str | None = None) -> tuple[str, http.client.HTTPMessa
 
 def fetch(job: Job, url: str, target: Path, digest: str | None, token: str | None = None) -> None:
     """Make `target` hold the file at `url`, whose SHA-256 or SHA-512 is `digest` if known."""
+    algorithm = _ALGORITHMS[len(digest)] if digest else "sha256"
 
-    def matches(path: Path) -> bool:
-        assert digest
+    def checksum(path: Path) -> str:
         job.progress(f"verifying {target.name}")
-        return files.checksum(path, _ALGORITHMS[len(digest)]) == digest.lower()
+        return files.checksum(path, algorithm)
 
-    if digest and target.is_file() and matches(target):
+    if digest and target.is_file() and checksum(target) == digest.lower():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.part")
@@ -115,9 +117,8 @@ def fetch(job: Job, url: str, target: Path, digest: str | None, token: str | Non
         partial.unlink(missing_ok=True)  # nothing would tell if it came from another file
     resumed = partial.exists()
     job.note(f"{'resuming' if resumed else 'downloading'} {shown(url)}")
-    _complete(job, url, partial, token)
-    if digest and not matches(partial):
-        found = files.checksum(partial, _ALGORITHMS[len(digest)])
+    found = _complete(job, url, partial, token, algorithm)
+    if digest and (found := found or checksum(partial)) != digest.lower():
         partial.unlink()
         if resumed:  # the part from before may be what was wrong
             fetch(job, url, target, digest, token)
@@ -132,18 +133,23 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _complete(job: Job, url: str, partial: Path, token: str | None) -> None:
+def _complete(job: Job, url: str, partial: Path, token: str | None, algorithm: str) -> str | None:
+    """Returns the checksum of a file that came in one piece, which spares reading it again."""
     failures, furthest = 0, _size(partial)
     while True:
         try:
             with open_url(url, token, _size(partial)) as response:
                 mode = "ab" if response.status == 206 else "wb"
+                digest = hashlib.new(algorithm) if mode == "wb" else None
                 with partial.open(mode) as file:
-                    _receive(job, response, file, partial)
-            return
+                    for block in _receive(job, response, file.tell(), partial):
+                        file.write(block)
+                        if digest:
+                            digest.update(block)
+            return digest.hexdigest() if digest else None
         except SourceUnavailable as error:
             if isinstance(error, HttpRefusal) and error.status == 416:  # nothing is missing
-                return
+                return None
             failures = 0 if _size(partial) > furthest else failures + 1
             furthest = max(furthest, _size(partial))
             final = isinstance(error, HttpRefusal) and not _is_passing(error)
@@ -153,14 +159,16 @@ def _complete(job: Job, url: str, partial: Path, token: str | None) -> None:
             time.sleep(failures)
 
 
-def _receive(job: Job, response: http.client.HTTPResponse, file: IO[bytes], partial: Path) -> None:
+def _receive(
+    job: Job, response: http.client.HTTPResponse, first: int, partial: Path
+) -> Iterator[bytes]:
     name, expected = partial.stem, response.length
     if expected and expected > (free := shutil.disk_usage(partial.parent).free):
         raise StepError(
             f"{name} needs {expected / 1e9:.1f} GB and {partial.parent} has {free / 1e9:.1f} GB "
             "free; free some space or set models_dir"
         )
-    first, started = file.tell(), time.monotonic()
+    received, started = 0, time.monotonic()
     total = f" of {(first + expected) / 1e6:,.0f}" if expected else ""
     while True:
         try:
@@ -169,8 +177,9 @@ def _receive(job: Job, response: http.client.HTTPResponse, file: IO[bytes], part
             raise SourceUnavailable(f"the download of {name} broke off: {error}") from None
         if not block:
             break
-        file.write(block)
-        speed = (file.tell() - first) / 1e6 / max(time.monotonic() - started, 0.001)
-        job.progress(f"{name}: {file.tell() / 1e6:,.0f}{total} MB, {speed:.0f} MB/s")
-    if expected and file.tell() < first + expected:
+        yield block
+        received += len(block)
+        speed = received / 1e6 / max(time.monotonic() - started, 0.001)
+        job.progress(f"{name}: {(first + received) / 1e6:,.0f}{total} MB, {speed:.0f} MB/s")
+    if expected and received < expected:
         raise SourceUnavailable(f"the download of {name} ended early")

@@ -65,8 +65,10 @@ class LineSplitter:
 
     def feed(self, data: bytes) -> list[Line]:
         text = self._pending + self._decoder.decode(data)
-        lines, start = [], 0
-        for ending in _ENDING.finditer(text):
+        # Up to the first carriage return, splitting does what the slower pattern does.
+        start = text.partition("\r")[0].rfind("\n") + 1
+        lines = [self._line(line, False) for line in text[:start].split("\n")[:-1]]
+        for ending in _ENDING.finditer(text, start):
             progress = not ending.group().endswith("\n")
             if ending.start() > start or not progress:
                 lines.append(self._line(text[start : ending.start()], progress))

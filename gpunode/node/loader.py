@@ -5,9 +5,8 @@ Python is started with `START`, and reads this file's text and then the zip on s
 
 from __future__ import annotations
 
+import gc
 import importlib
-import importlib.abc
-import importlib.util
 import io
 import sys
 import zipfile
@@ -25,7 +24,7 @@ def payload(archive: bytes, module: str) -> bytes:
     return b"%d\n%s%s %d\n%s" % (len(source), source, module.encode(), len(archive), archive)
 
 
-class _ZipImporter(importlib.abc.Loader):
+class _ZipImporter:
     def __init__(self, archive: bytes) -> None:
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
             self._sources = {name: files.read(name) for name in files.namelist()}
@@ -34,9 +33,11 @@ class _ZipImporter(importlib.abc.Loader):
         stem = name.replace(".", "/")
         for origin, is_package in ((f"{stem}/__init__.py", True), (f"{stem}.py", False)):
             if origin in self._sources:
-                return importlib.util.spec_from_loader(
-                    name, self, origin=origin, is_package=is_package
-                )
+                # Not derived from importlib's Loader, whose module is slow to import.
+                return ModuleSpec(name, self, origin=origin, is_package=is_package)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
@@ -48,6 +49,7 @@ class _ZipImporter(importlib.abc.Loader):
 def _main() -> None:
     module, size = sys.stdin.buffer.readline().split()
     archive = sys.stdin.buffer.read(int(size))
+    gc.set_threshold(50_000)  # importing makes many objects, and no garbage
     sys.meta_path.insert(0, _ZipImporter(archive))
     importlib.import_module(module.decode()).main(archive)
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import errno
-import json
 import os
 import signal
-import sys
 import traceback
 from pathlib import Path
 
@@ -71,8 +69,7 @@ def _stop_on_signals(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
-def main(archive: bytes) -> None:
-    request = json.loads(sys.stdin.buffer.read())
+def main(request: Json) -> None:
     step, folder = request["step"], Path(request["folder"])
     stored = StepFiles(Layout.from_json(request["layout"]), step["name"])
     journal = JournalWriter(folder)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import json
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpunode.node import Json, files, loader, locks, steps
+from gpunode.node import Json, files, locks, spawner, steps
 from gpunode.node.journal import JournalReader
 from gpunode.node.records import StepFiles, request_fingerprint
 
@@ -47,7 +44,7 @@ def start_or_join(
             with lock:
                 folder = stored.new_run(run_id, action, fingerprint)
                 request = {"layout": stored.layout.to_json(), "folder": str(folder)}
-                _spawn({**request, "step": step, "action": action}, archive, lock.fileno())
+                spawner.start({**request, "step": step, "action": action}, lock.fileno())
             return folder
         run = stored.last_run()
         if run and "outcome" not in run and stored.is_running():
@@ -62,24 +59,9 @@ def start_or_join(
     raise AssertionError("unreachable")
 
 
-def _spawn(request: Json, archive: bytes, lock: int) -> None:
-    process = subprocess.Popen(
-        [sys.executable, *loader.OPTIONS],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        pass_fds=[lock],
-        cwd="/",
-        start_new_session=True,
-    )
-    assert process.stdin
-    with process.stdin as pipe:
-        pipe.write(loader.payload(archive, "gpunode.node.runner") + json.dumps(request).encode())
-
-
 def follow(stored: StepFiles, folder: Path, start: int, emit: Emit) -> Json:
     """Send the run's records from number `start` on, and return its outcome."""
-    reader = JournalReader(folder, start)
+    reader, pause = JournalReader(folder, start), 0.005
     while True:
         running = stored.is_running() and stored.runs()[-1:] == [folder]
         records = reader.new_records()
@@ -88,4 +70,5 @@ def follow(stored: StepFiles, folder: Path, start: int, emit: Emit) -> Json:
         if not running:
             outcome = files.read_json(folder / "run.json").get("outcome")
             return dict(outcome or {"error": f"{CUT_OFF}; run pulumi up again", "log": []})
-        time.sleep(0.05)
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.1)  # most runs end at once, and a long one is in no hurry

@@ -43,7 +43,7 @@ class Session:
             with link.watched():
                 self._await_python(password)
                 self._channel.set_combine_stderr(False)
-                self._channel.sendall(loader.payload(bundle.archive(), "gpunode.node.agent"))
+                self._channel.sendall(loader.payload(bundle.archive(), "gpunode.node.entry"))
                 self._channel.sendall(json.dumps(dict(environment)).encode() + b"\n")
         except BaseException:
             self.close()
