@@ -8,6 +8,7 @@ from pulumi import dynamic
 
 from dynamic_providers.lifecycle import Lifecycle
 from dynamic_providers.stored import Provider
+from dynamic_providers.waiting import wait_in_linear_time
 from gpunode.spec import properties
 
 
@@ -37,3 +38,4 @@ class StoredResource(dynamic.Resource):
         hidden = pulumi.ResourceOptions(additional_secret_outputs=[*lifecycle.SECRET_OUTPUTS])
         options = pulumi.ResourceOptions.merge(opts, hidden)
         super().__init__(Provider(), name, properties.pack(props) | outputs, options)
+        wait_in_linear_time()
