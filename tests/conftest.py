@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,11 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 for name in ("SSH_AUTH_SOCK", "HF_TOKEN"):
     os.environ.pop(name, None)
+# The tests start Python thousands of times, and Pulumi hundreds.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("GOGC", "400")
+# A background job hands down an ignored Ctrl-C, and Pulumi then waits 5 s for its provider to end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import gzip
 import io
 import os
 import re
@@ -136,6 +137,12 @@ def ollama_release(path):
     with zstandard.open(path, "wb") as file, tarfile.open(fileobj=file, mode="w|") as tar:
         for name in ("bin/ollama", "lib"):
             tar.add(conda("ollama") / name, name)
+
+
+@cached("ollama.tgz")
+def ollama_gzip_release(path):
+    with zstandard.open(ollama_release()) as packed, gzip.open(path, "wb", 1) as file:
+        shutil.copyfileobj(packed, file)
 
 
 def add_file(tar, name, data, mode=0o755):

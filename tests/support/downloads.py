@@ -11,6 +11,7 @@ import shutil
 import socket
 import sys
 import threading
+import time
 import urllib.parse
 from pathlib import Path
 
@@ -85,10 +86,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         if path in self.server.cuts:
             self.wfile.write(file.read(max(self.server.cuts[path] - first, 0)))
+        elif path in self.server.seconds:
+            self._trickle(file, last + 1 - first, size / self.server.seconds[path])
         elif span:
             self.wfile.write(file.read(last + 1 - first))
         else:
-            shutil.copyfileobj(file, self.wfile, 1 << 20)
+            self.connection.sendfile(file)
+
+    def _trickle(self, file, count, per_second):
+        started, sent = time.monotonic(), 0
+        while block := file.read(min(1 << 18, count - sent)):
+            sent += len(block)
+            time.sleep(max(started + sent / per_second - time.monotonic(), 0))
+            self.wfile.write(block)
 
 
 class Downloads(http.server.ThreadingHTTPServer):
@@ -97,6 +107,7 @@ class Downloads(http.server.ThreadingHTTPServer):
         self.url = f"http://{address}:{self.server_port}"
         self.files, self.redirects, self.tokens = {}, {}, {}
         self.cuts = {}  # a path, and the byte at which its download breaks off
+        self.seconds = {}  # a path, and how long its download takes
         self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 

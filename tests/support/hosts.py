@@ -54,7 +54,8 @@ class Host:
             self.run("rm /etc/sudoers.d/admin")
 
     def _has_booted(self):
-        return self.succeeds("systemctl is-active multi-user.target")
+        wait = "timeout 5 systemctl is-system-running --wait || true"
+        return self.succeeds(f"{wait}; systemctl is-active multi-user.target")
 
     def run(self, script):
         """As root on the console, without SSH."""
