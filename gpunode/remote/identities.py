@@ -33,7 +33,9 @@ def _agent_keys(hop: Hop) -> Iterator[list[paramiko.PKey]]:
     agent: paramiko.Agent | _AgentAt | None = None
     if hop.agent != "none":
         with contextlib.suppress(OSError, paramiko.SSHException):
-            agent = _AgentAt(hop.agent) if hop.agent else paramiko.Agent()
+            # Windows has no such socket, and paramiko finds its agent's pipe.
+            path = hop.agent if hasattr(socket, "AF_UNIX") else None
+            agent = _AgentAt(path) if path else paramiko.Agent()
     try:
         yield list(agent.get_keys()) if agent else []
     finally:
