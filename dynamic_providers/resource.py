@@ -6,6 +6,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
+from dynamic_providers import interruption
 from dynamic_providers.lifecycle import Lifecycle
 from dynamic_providers.stored import Provider
 from dynamic_providers.waiting import wait_in_linear_time
@@ -39,3 +40,4 @@ class StoredResource(dynamic.Resource):
         options = pulumi.ResourceOptions.merge(opts, hidden)
         super().__init__(Provider(), name, properties.pack(props) | outputs, options)
         wait_in_linear_time()
+        interruption.hide_its_traceback()
