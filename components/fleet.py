@@ -1,6 +1,7 @@
 """All nodes of a stack, their keys, and the stack's outputs."""
 
 import asyncio
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import pulumi
 from pulumi.runtime import config, settings
 
+from components.access_outputs import access_outputs
 from components.cluster import Cluster
 from components.errors import plainly
+from components.keyring import Keyring
 from components.machines import Commons
 from components.models import informed
 from components.node import GpuNode
@@ -32,8 +35,7 @@ class Fleet(pulumi.ComponentResource):
         self, name: str, plan: FleetPlan | None = None, opts: pulumi.ResourceOptions | None = None
     ) -> None:
         with plainly():
-            plan = plan or _plan_from_config()
-            allow_from = _resolved(plan.allow_from)
+            plan = (plan or _plan_from_config()).located(functools.cache(_operator))
         super().__init__("gpunode:index:Fleet", name, None, opts)
         plan = informed(plan, self)
         for warning in plan.warnings:
@@ -44,11 +46,12 @@ class Fleet(pulumi.ComponentResource):
         api_keys = {
             client: ApiKey(f"{name}/{client}", client, inside).key for client in plan.clients
         }
+        keyring = Keyring(name, plan, identity.private_key, api_keys, self)
         self._pricing = Pricing(plan, identity.token, self)
         commons = Commons(
             identity.token,
             identity.private_key,
-            allow_from,
+            plan.allow_from,
             self._pricing.cleared_token,
             self._pricing.obstacle,
             identity.public_key,
@@ -57,7 +60,7 @@ class Fleet(pulumi.ComponentResource):
         plans = {node.group: node.cluster for node in plan.nodes if node.cluster}
         clusters = {group: Cluster(cluster) for group, cluster in plans.items()}
         made = {
-            node.name: GpuNode(node, commons, api_keys, inside, clusters.get(node.group))
+            node.name: GpuNode(node, commons, api_keys, inside, clusters.get(node.group), keyring)
             for node in sorted(plan.nodes, key=_is_a_head)
         }
         self.nodes = {node.name: made[node.name] for node in plan.nodes}
@@ -75,9 +78,7 @@ class Fleet(pulumi.ComponentResource):
             "usd_per_hour": pulumi.Output.from_input(self._total()),
             "api_keys": pulumi.Output.secret(api_keys),
             "ssh_private_key": identity.private_key,
-            "ca_certificate": "",
-            "client_certificates": pulumi.Output.secret({}),
-            "wireguard_peers": pulumi.Output.secret({}),
+            **access_outputs(list(self.nodes.values()), keyring),
         }
         self.register_outputs({})
 
@@ -105,8 +106,8 @@ class Fleet(pulumi.ComponentResource):
                 entry = engines.setdefault(engine, empty)
                 entry["models"] = list(dict.fromkeys([*entry["models"], *endpoint.models]))
                 if described["status"] == "ready":
-                    entry["urls"][name] = endpoint.url
-                    entry["url"] = entry["url"] or endpoint.url
+                    entry["urls"][name] = self.nodes[name].provisioning.reach.url(engine)
+                    entry["url"] = next(iter(entry["urls"].values()))
         return groups
 
 
@@ -120,12 +121,10 @@ def _plan_from_config() -> FleetPlan:
     return plan_fleet(values, [key for key in values if config.is_config_secret(key)], setting)
 
 
-def _resolved(sources: list[str]) -> list[str]:
-    if not sources:
-        return []
+def _operator() -> str:
     from gpunode.clouds import operator_address
 
-    return operator_address.resolved(sources)
+    return operator_address.look_up()
 
 
 def _mention_parallel_limit(plan: FleetPlan) -> None:

@@ -8,6 +8,7 @@ import pulumi
 
 from components import machines
 from components.cluster import Cluster
+from components.keyring import Keyring
 from components.provisioning import Provisioning
 from components.settled import settled
 from gpunode.plan.nodes import DRIVER, NodePlan
@@ -21,6 +22,7 @@ class GpuNode(pulumi.ComponentResource):
         api_keys: Mapping[str, pulumi.Input[str]],
         opts: pulumi.ResourceOptions | None = None,
         cluster: Cluster | None = None,
+        keyring: Keyring | None = None,
     ) -> None:
         super().__init__("gpunode:index:GpuNode", plan.name, None, opts)
         self.plan = plan
@@ -32,6 +34,7 @@ class GpuNode(pulumi.ComponentResource):
             api_keys,
             pulumi.ResourceOptions(parent=self),
             cluster,
+            keyring,
         )
         # Plain values reach the state at once, so `gpunode` has them even after a failed `up`.
         self.register_outputs(
@@ -40,6 +43,7 @@ class GpuNode(pulumi.ComponentResource):
                 "provider": plan.provider,
                 "steps": list(self.provisioning.steps),
                 "local_ports": {name: e.local_port for name, e in plan.endpoints.items()},
+                "metrics_port": plan.exposure.metrics_port if plan.exposure.metrics else None,
             }
         )
 
@@ -63,9 +67,13 @@ class GpuNode(pulumi.ComponentResource):
             **{
                 key: _fact(host.facts, facts, key) for key in ("hostname", "address", "ssh", "gpus")
             },
-            "agents": {},
+            "agents": {name: await self._joined(name) for name in self.plan.agents},
             "usd_per_hour": usd_per_hour,
         }
+
+    async def _joined(self, agent: str) -> dict[str, Any]:
+        result = await settled(self.provisioning.steps[f"agent.{agent}"].result)
+        return {"id": (result or {}).get("id")}
 
 
 def _fact(output: pulumi.Output[Any], facts: dict[str, Any] | None, key: str) -> Any:

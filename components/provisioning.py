@@ -7,7 +7,9 @@ from typing import Any
 import pulumi
 
 from components.cluster import Cluster
+from components.keyring import Keyring
 from components.machines import Machine
+from components.reach import Reach
 from dynamic_providers.host import Host
 from dynamic_providers.step import Step, Worker
 from gpunode.node import Json
@@ -25,6 +27,7 @@ class Provisioning(pulumi.ComponentResource):
         api_keys: Mapping[str, pulumi.Input[str]],
         opts: pulumi.ResourceOptions | None = None,
         cluster: Cluster | None = None,
+        keyring: Keyring | None = None,
     ) -> None:
         super().__init__("gpunode:index:Provisioning", plan.name, None, opts)
         inside = pulumi.ResourceOptions(parent=self, deleted_with=machine.deleted_with)
@@ -49,7 +52,9 @@ class Provisioning(pulumi.ComponentResource):
         self.steps: dict[str, Step] = {}
         if cluster:
             cluster.add_host(plan.name, self.host)
-        for step in plan.steps:
+        self.reach = Reach(plan, self.host, keyring, cluster, self)
+        for planned in plan.steps:
+            step = self.reach.complete(planned, self.steps)
             earlier: list[pulumi.Resource] = [self.steps[name] for name in step.after]
             late: Json = {}
             workers: list[Worker] = []

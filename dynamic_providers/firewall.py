@@ -1,5 +1,7 @@
 """A machine's rules in its cloud's firewall. A change in them touches nothing else."""
 
+from collections.abc import Sequence
+
 import pulumi
 
 from dynamic_providers import cloud, runtime
@@ -7,16 +9,16 @@ from dynamic_providers.lifecycle import IN_PLACE, Lifecycle
 from dynamic_providers.resource import StoredResource
 from gpunode.clouds import pace, removal
 from gpunode.node import Json
-from gpunode.plan.firewall import Rule, ssh_rules
+from gpunode.plan.firewall import Rule, ingress
 
 
 def _rules(props: Json) -> list[Rule]:
-    return ssh_rules(props["allow_from"], "peers" in props)
+    return ingress(props["allow_from"], "peers" in props, props.get("opened", ()))
 
 
 class FirewallLifecycle(Lifecycle):
     OUTPUTS = ("revision",)
-    COMPARED = ("provider", "instance", "allow_from", "peers", "condition")
+    COMPARED = ("provider", "instance", "allow_from", "peers", "opened", "condition")
 
     def create(self, news: Json) -> Json:
         rules = _rules(news)
@@ -48,12 +50,14 @@ class Firewall(StoredResource, module="gpunode", name="Firewall"):
         allow_from: list[str],
         opts: pulumi.ResourceOptions | None = None,
         peers: bool = False,
+        opened: Sequence[Sequence[object]] = (),
     ) -> None:
         inputs: Json = {
             "provider": provider,
             "instance": instance,
             "allow_from": allow_from,
             "peers": peers or None,
+            "opened": list(opened) or None,
             "condition": IN_PLACE,
             "context": {},
         }

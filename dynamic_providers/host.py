@@ -124,6 +124,8 @@ class HostLifecycle(Lifecycle):
                 fresh = examine.hardware(connection, needs)
             else:
                 pool.session(connection, retry=False).call("ping")
+            if needs.operator:
+                fresh["operator"] = examine.operator_address(pool.link(connection))
         except GpunodeError as error:
             runtime.Row(olds).warn(f"{error}. It stays in the state as it was.")
             return {"problem": error.message}

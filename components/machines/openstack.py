@@ -11,7 +11,7 @@ from gpunode.clouds.forecast import UNKNOWN_TOKEN
 from gpunode.clouds.openstack.survey import volume_wishes
 from gpunode.clouds.openstack.volumes import Wish
 from gpunode.node import Json
-from gpunode.plan.firewall import ssh_rules
+from gpunode.plan.firewall import ingress
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.rental import Rental
 
@@ -62,7 +62,10 @@ def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
     keypair = commons.shared(
         name, lambda: openstack.Keypair(name, site, commons.public_key, in_site)
     )
-    name, rules = f"{site.name}/group-{plan.group}", ssh_rules(commons.allow_from)
+    name, rules = (
+        f"{site.name}/group-{plan.group}",
+        ingress(commons.allow_from, False, rental.opened),
+    )
     group = commons.shared(
         name,
         lambda: openstack.SecurityGroup(name, site, rules, peers=rental.in_cluster, opts=in_site),

@@ -37,6 +37,7 @@ def make(plan: NodePlan, commons: Commons, parent: pulumi.Resource) -> Machine:
             commons.allow_from,
             inside,
             rental.in_cluster,
+            rental.opened,
         )
         opened = firewall.revision
     disks: dict[str, VolumePlan | None] = {f"{plan.name}/{rental.provider}-{rental.shape_id}": None}

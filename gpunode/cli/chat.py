@@ -2,19 +2,25 @@
 
 import contextlib
 import json
+import ssl
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import httpx
 
-from gpunode.cli import endpoints
-from gpunode.cli.state import State
+from gpunode.cli.profile import Endpoint, Profile
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
 from gpunode.plan.nodes import endpoint_url
 from gpunode.remote.tunnel import Tunnel
 
 _SILENCE_SECONDS = 600  # a large model may have to be loaded first
+_ASK = "ask whether your address is in allow_from, and for a new profile"
+_ADVICE = {
+    "tunnel": _ASK,
+    "https": _ASK,
+    "wireguard": f"bring the profile's WireGuard file up; if it is, {_ASK}",
+}
 
 
 def _prompts(given: str) -> Iterator[str]:
@@ -58,25 +64,29 @@ def _converse(http: httpx.Client, settings: Json, prompts: Iterator[str]) -> Non
         messages.append({"role": "assistant", "content": "".join(parts)})
 
 
-def talk(
-    state: State,
-    name: str | None,
-    model: str | None,
-    client: str | None,
-    prompt: str,
-    options: Json,
-) -> None:
-    endpoint, node_problems = endpoints.choose(state, name, model), list[str]()
+@contextlib.contextmanager
+def _way_to(
+    profile: Profile, endpoint: Endpoint, report: Callable[[str], None]
+) -> Iterator[tuple[str, ssl.SSLContext | bool]]:
+    if endpoint.login:
+        with Tunnel(endpoint.login, endpoint.port, 0, report) as tunnel:
+            yield endpoint_url(tunnel.local_port), True
+    else:
+        yield endpoint.url, profile.tls(endpoint)
+
+
+def talk(profile: Profile, name: str | None, model: str | None, prompt: str, options: Json) -> None:
+    endpoint, node_problems = profile.choose(name, model), list[str]()
     if not (model := model or next(iter(endpoint.models), None)):
         raise GpunodeError(f"{endpoint.names[0]} has no model; add one to the stack file")
     settings = {key: value for key, value in options.items() if value is not None}
-    headers = {"Authorization": f"Bearer {state.api_key(client)}"}
     with (
-        Tunnel(endpoint.node.connection, endpoint.port, 0, node_problems.append) as tunnel,
+        _way_to(profile, endpoint, node_problems.append) as (url, tls),
         httpx.Client(
-            base_url=endpoint_url(tunnel.local_port),
-            headers=headers,
-            timeout=_SILENCE_SECONDS,
+            base_url=url,
+            verify=tls,
+            headers={"Authorization": f"Bearer {profile.api_key}"},
+            timeout=httpx.Timeout(_SILENCE_SECONDS, connect=10),
             trust_env=False,  # a proxy must not see the key
         ) as http,
     ):
@@ -84,6 +94,7 @@ def talk(
             _converse(http, {**settings, "model": model}, _prompts(prompt))
         except httpx.HTTPError as error:
             cause = node_problems[-1] if node_problems else f"no answer ({error})"
-            raise GpunodeError(f"{endpoint.node.name}: {cause}; see gpunode status") from None
+            fix = "see gpunode status" if profile.is_operators else _ADVICE[endpoint.access]
+            raise GpunodeError(f"{endpoint.node}: {cause}; {fix}") from None
         except GpunodeError as error:
-            raise GpunodeError(f"{endpoint.node.name}: {error}") from None
+            raise GpunodeError(f"{endpoint.node}: {error}") from None

@@ -9,19 +9,20 @@ import time
 from gpunode.cli.state import Node, State
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
+from gpunode.node.lines import Masker
 from gpunode.remote import pool
 from gpunode.remote.errors import Unreachable
 
 _RETRY_SECONDS = 2
 
 
-def _print(node: Node, event: Json) -> None:
+def _print(node: Node, event: Json, mask: Masker) -> None:
     lines = []
     for record in event["records"]:
         when = (
             time.strftime("%H:%M:%S ", time.localtime(record["time"])) if "time" in record else ""
         )
-        lines.append(f"{node.name} {event['source']} | {when}{record['text']}\n")
+        lines.append(f"{node.name} {event['source']} | {when}{mask(record['text'])}\n")
     try:
         print("".join(lines), end="", flush=True)
     except BrokenPipeError:  # as after `| head`
@@ -30,10 +31,14 @@ def _print(node: Node, event: Json) -> None:
 
 def _read(node: Node, sources: list[str], count: int, follow: bool) -> None:
     connection, seen, lost = node.connection, set(), False
+    # An agent writes its own log, and may print its token.
+    mask = Masker(
+        v for step in node.steps.values() for v in step["secrets"].get("env", {}).values()
+    )
 
     def take(event: Json) -> None:
         seen.add(event["source"])
-        _print(node, event)
+        _print(node, event, mask)
 
     while True:
         try:

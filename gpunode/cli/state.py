@@ -10,6 +10,7 @@ from gpunode.errors import GpunodeError, suggestion
 from gpunode.node import Json
 from gpunode.plan.drafts import natural_order
 from gpunode.plan.login import Connection
+from gpunode.plan.nodes import FRONT, endpoint_url, gateway_url
 from gpunode.spec import properties
 
 _SECRET_MARK = "4dabf18193072939515e22adb298388d"  # Pulumi's key for a special value
@@ -33,6 +34,7 @@ class Node:
     group: str = ""
     planned: list[str] = field(default_factory=list)  # its steps, as of the last `up`
     local_ports: dict[str, int] = field(default_factory=dict)
+    metrics_port: int | None = None
     claim: Json = field(default_factory=dict)  # of a rented one
     host: Json = field(default_factory=dict, repr=False)
     steps: dict[str, Json] = field(default_factory=dict, repr=False)  # those that have succeeded
@@ -42,6 +44,15 @@ class Node:
         if not self.host:
             raise GpunodeError(f"{self.name} has not passed its preflight; run gpunode doctor")
         return Connection(**self.host["connection"])
+
+    @property
+    def gateway(self) -> Json:
+        return dict(self.steps.get(FRONT, {}).get("params", {}))
+
+    def url(self, engine: str) -> str:
+        if origin := self.gateway.get("origin"):
+            return gateway_url(origin, engine)
+        return endpoint_url(self.local_ports[engine])
 
 
 class _InGroup(Protocol):
@@ -64,7 +75,9 @@ def select(nodes: Mapping[str, T], names: Sequence[str]) -> list[T]:
 class State:
     def __init__(self, project: Project) -> None:
         self.project = project
-        self.token = ""
+        self.name = self.token = self.private_key = self.authority = ""
+        self.certificates: dict[str, Json] = {}  # the clients'
+        self.wireguard_files: dict[str, str] = {}
         self.api_keys: dict[str, str] = {}
         self.nodes: dict[str, Node] = {}
         for resource in project.resources():
@@ -75,7 +88,14 @@ class State:
     def _take(self, resource: Json, values: Json) -> None:
         name, kind = resource["urn"].rpartition("::")[2], resource["type"].removeprefix(_DYNAMIC)
         if kind == "Identity":
-            self.token = values["token"]
+            self.token, self.private_key = values["token"], values["private_key"]
+        elif kind == "pulumi:pulumi:Stack":
+            self.name = resource["urn"].split("::")[0].rpartition(":")[2]
+            self.wireguard_files = values.get("wireguard_peers", {})
+        elif kind == "Authority":
+            self.authority = values["certificate"]
+        elif kind == "Certificate" and values["kind"] == "client":
+            self.certificates[values["name"]] = values
         elif kind == "ApiKey":
             self.api_keys[values["client"]] = values["key"]
         elif kind == "gpunode:index:GpuNode":
@@ -85,6 +105,7 @@ class State:
                 values.get("group", ""),
                 values.get("steps", []),
                 values.get("local_ports", {}),
+                values.get("metrics_port"),
             )
         elif kind == "Claim" and (node := self.nodes.get(name.removesuffix("/claim"))):
             node.claim = values
@@ -106,10 +127,10 @@ class State:
             raise GpunodeError(f"name one node of: {', '.join(node.name for node in found)}")
         return found[0]
 
-    def api_key(self, client: str | None) -> str:
+    def client(self, client: str | None) -> str:
         if client is None:
             client = next(iter(self.api_keys)) if len(self.api_keys) == 1 else "default"
         if client not in self.api_keys:
             fix = suggestion(client, self.api_keys)
             raise GpunodeError(f"there is no client {client} for --client; {fix}")
-        return self.api_keys[client]
+        return client

@@ -12,7 +12,6 @@ from gpunode.cli.state import Node, State
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
 from gpunode.plan.fleet import FleetPlan
-from gpunode.plan.nodes import endpoint_url
 from gpunode.plan.setting import Setting
 from gpunode.remote import pool
 
@@ -30,8 +29,8 @@ class Status:
 def judge(node: Node, steps: Json) -> Status:
     """`steps` is the node's own account of them."""
     urls = {
-        engine: endpoint_url(port)
-        for engine, port in node.local_ports.items()
+        engine: node.url(engine)
+        for engine in node.local_ports
         if (name := f"serve.{engine}") in node.steps and name in steps and not steps[name]["drift"]
     }
     known = {name: steps[name] for name in node.planned if name in steps}

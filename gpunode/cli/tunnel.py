@@ -6,8 +6,9 @@ import sys
 import threading
 import time
 
-from gpunode.cli import endpoints
-from gpunode.cli.state import Node, State
+from gpunode.cli.profile import Profile
+from gpunode.plan.login import Login
+from gpunode.plan.nodes import endpoint_url
 from gpunode.remote import pool
 from gpunode.remote.errors import NoLogin
 from gpunode.remote.tunnel import Tunnel
@@ -15,16 +16,16 @@ from gpunode.remote.tunnel import Tunnel
 _WATCH_SECONDS = 2
 
 
-def _tell(node: Node, text: str) -> None:
-    print(f"{node.name}: {text}", file=sys.stderr, flush=True)
+def _tell(node: str, text: str) -> None:
+    print(f"{node}: {text}", file=sys.stderr, flush=True)
 
 
-def _keep_connected(node: Node) -> None:
+def _keep_connected(node: str, login: Login) -> None:
     """So that no request waits for a login, and the user hears of a lost node."""
     problem = None
     while True:
         try:
-            pool.link(node.connection)
+            pool.link(login)
         except NoLogin as error:
             if problem != error.message:
                 _tell(node, f"{error.message}; still trying")
@@ -36,19 +37,22 @@ def _keep_connected(node: Node) -> None:
         time.sleep(_WATCH_SECONDS)
 
 
-def serve(state: State, name: str | None) -> None:
-    found = endpoints.matching(state, name)
-    remote = [endpoint for endpoint in found if endpoint.needs_tunnel]
+def serve(profile: Profile, name: str | None) -> None:
+    found = profile.matching(name) if name or not profile.metrics else profile.endpoints
+    metrics = [] if name else profile.metrics
+    remote = [(forward, forward.login) for forward in (*found, *metrics) if forward.login]
     with contextlib.ExitStack() as tunnels, contextlib.suppress(KeyboardInterrupt):
-        for endpoint in remote:
-            node, report = endpoint.node, functools.partial(_tell, endpoint.node)
-            tunnels.enter_context(
-                Tunnel(node.connection, endpoint.port, endpoint.local_port, report)
-            )
+        for forward, login in remote:
+            report = functools.partial(_tell, forward.node)
+            tunnels.enter_context(Tunnel(login, forward.port, forward.local_port, report))
+        for forward in metrics:
+            print(f"{forward.node}: metrics on 127.0.0.1:{forward.local_port}", flush=True)
         for endpoint in found:
-            remark = "" if endpoint.needs_tunnel else " (on this machine; it needs no tunnel)"
-            print(f"{endpoint.node.name}/{endpoint.engine}: {endpoint.url}{remark}", flush=True)
-        for node in {endpoint.node.name: endpoint.node for endpoint in remote}.values():
-            threading.Thread(target=_keep_connected, args=(node,), daemon=True).start()
+            where = "on this machine" if endpoint.access == "tunnel" else f"over {endpoint.access}"
+            direct = f"{endpoint.url} ({where}; it needs no tunnel)"
+            url = endpoint_url(endpoint.local_port) if endpoint.login else direct
+            print(f"{endpoint.node}/{endpoint.engine}: {url}", flush=True)
+        for node, login in {forward.node: login for forward, login in remote}.items():
+            threading.Thread(target=_keep_connected, args=(node, login), daemon=True).start()
         while remote:
             time.sleep(3600)

@@ -10,7 +10,6 @@ from gpunode.clouds.errors import CloudError, Gone, NoKey, NotYet, Unsure
 from gpunode.clouds.hyperstack_api import VMS, Exists, HyperstackApi, Vm, Volume
 from gpunode.clouds.hyperstack_catalog import Catalog
 from gpunode.node import Json
-from gpunode.plan import firewall
 from gpunode.plan.firewall import Rule
 from gpunode.plan.rental import PREFIX, Order, Rental, slug
 
@@ -111,9 +110,7 @@ class Hyperstack(Cloud):
             "count": 1,
             "assign_floating_ip": order.machine["public_ip"],
             "enable_port_randomization": False,
-            "security_rules": [
-                *map(hyperstack_rules.body, firewall.ssh_rules(order.allow_from, order.in_cluster))
-            ],
+            "security_rules": [*map(hyperstack_rules.body, order.rules)],
             "user_data": f"#cloud-config\n{json.dumps(first_login.planting(order))}\n",
             "labels": _labels(order),
         }
@@ -144,7 +141,7 @@ class Hyperstack(Cloud):
 
     def equip(self, instance: Instance, order: Order, report: Report) -> None:
         # An adopted VM may have been made for another address of the operator's.
-        self.set_rules(instance.id, firewall.ssh_rules(order.allow_from, order.in_cluster), report)
+        self.set_rules(instance.id, order.rules, report)
         if set(instance.details.labels or []) != set(_labels(order)):
             try:
                 body = {"labels": _labels(order)}

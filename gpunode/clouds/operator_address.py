@@ -6,12 +6,11 @@ import os
 import httpx
 
 from gpunode.errors import GpunodeError
-from gpunode.spec.addresses import SELF
 
 _SERVICES = "https://checkip.amazonaws.com,https://api.ipify.org,https://ipv4.icanhazip.com"
 
 
-def _look_up() -> str:
+def look_up() -> str:
     reasons = []
     for url in (os.environ.get("GPUNODE_IP_LOOKUP_URL") or _SERVICES).replace(",", " ").split():
         try:
@@ -28,7 +27,3 @@ def _look_up() -> str:
         f"your address could not be looked up ({', '.join(reasons)}); "
         "write it in the stack file, as in gpunode:allow_from: [203.0.113.7]"
     )
-
-
-def resolved(sources: list[str]) -> list[str]:
-    return sorted({_look_up() if source == SELF else source for source in sources})

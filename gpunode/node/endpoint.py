@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import time
 from pathlib import Path
 
-from gpunode.node import Json, engines, loopback, processes, proxy, services, tools, trial
+from gpunode.node import Json, caddy, engines, loopback, proxy, services, trial
 from gpunode.node.errors import StepError
-from gpunode.node.explain import first_fatal
-from gpunode.node.job import TAIL_LINES, Job
-
-_RELOAD_SECONDS = 5
+from gpunode.node.job import Job
 
 
 class Endpoint:
@@ -25,7 +20,7 @@ class Endpoint:
         self.manager = services.manager(job.layout)
         self.engine_name = f"engine.{params['name']}"
         self.proxy_name = f"proxy.{params['name']}"
-        self.proxy_file = self.manager.folder(self.proxy_name) / "caddy.json"
+        self.proxy_file = caddy.configuration_file(self.manager, self.proxy_name)
         self.log_start: str | None = None
         # A cluster's further nodes have no proxy, and are ready only together with their head.
         self.is_worker = bool(params.get("cluster", {}).get("rank"))
@@ -52,38 +47,15 @@ class Endpoint:
         text, revision = proxy.configuration(
             port, self.params["engine_port"], self.params["routes"], keys
         )
-        self.manager.write_private(self.proxy_file, text)
-        caddy = tools.caddy(self.job, self.params["caddy"])
-        service = services.Service(
-            self.proxy_name, [str(caddy), "run", "--config", str(self.proxy_file)]
-        )
-        log_start = self.manager.log(self.proxy_name, None, 1)[1]
-
-        def is_current() -> bool:
-            return proxy.running_revision(port) == revision
-
-        if not self.manager.converge(self.job, service) and not is_current():
-            # A reload lets the answers in flight finish.
-            if pid := self.manager.pid(self.proxy_name):
-                os.kill(pid, signal.SIGUSR1)
-            if not processes.wait_until(is_current, _RELOAD_SECONDS):
-                self.manager.restart(self.job, self.proxy_name)
-        pid = self.manager.pid(self.proxy_name)
-        processes.wait_until(lambda: is_current() or self._has_died(self.proxy_name, pid), 60)
-        if not is_current():
-            lines = self.manager.log(self.proxy_name, log_start, 200)[0]
-            reason = first_fatal(lines) or "see gpunode logs"
-            raise StepError(f"the proxy did not start: {reason}", lines[-TAIL_LINES:])
+        service = services.Service(self.proxy_name, [])
+        caddy.converge(self.job, service, self.params["caddy"], text, revision, port)
         self.job.memory["proxy_revision"] = revision
-
-    def _has_died(self, name: str, pid: int | None) -> bool:
-        return pid is None or self.manager.pid(name) != pid
 
     def _wait_for_engine(self, patience: float) -> None:
         pid, started = self.manager.pid(self.engine_name), time.monotonic()
         while True:
             ready = loopback.status_of(self.params["engine_port"], self.engine.READY_PATH) == 200
-            if self._has_died(self.engine_name, pid):
+            if self.manager.has_died(self.engine_name, pid):
                 raise StepError("the engine ended while starting")
             if ready:
                 return

@@ -29,5 +29,9 @@ class NeedsFiles(Exception):
         self.names = list(names)
 
 
+class NeedsLogin(Exception):
+    """The step goes on once the operator has logged in anew, and brings back this token."""
+
+
 class NeedsReboot(Exception):
     """The step goes on once the operator has rebooted the node."""

@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpunode.node import Json, download, explain, files, network, packages
+from gpunode.node import Json, download, explain, files, network, packages, reach
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job, output_of
 from gpunode.node.layout import Layout
@@ -37,6 +37,8 @@ def gather(
     nvidia_smi: str,
     discovery: Json,
     programs: dict[str, list[str]],
+    mirror: Json,
+    control_planes: list[Json],
 ) -> Json:
     """`registries` maps a registry's name to its usual address, if the operator's side knows it."""
     now = time.time()
@@ -45,8 +47,10 @@ def gather(
     for name, fallback in registries.items():
         if address := configured_address(name) or fallback:
             addresses[name] = address
-    with ThreadPoolExecutor(len(addresses) + len(programs) + 1) as pool:
-        reach = {name: pool.submit(download.why_unreachable, a) for name, a in addresses.items()}
+    reach.use_proxy(mirror)
+    with ThreadPoolExecutor(len(addresses) + len(programs) + len(control_planes) + 1) as pool:
+        planes = pool.map(lambda plane: plane | reach.look_at(**plane), control_planes)
+        ways = {name: pool.submit(download.why_unreachable, a) for name, a in addresses.items()}
         tried = {path: pool.submit(_why_not_running, path, a) for path, a in programs.items()}
         present = [
             name for name in ("micromamba", "crontab", "zstd", "docker") if shutil.which(name)
@@ -72,7 +76,10 @@ def gather(
             "busy_ports": [port for port in set(ports) - _our_ports(place) if is_taken(port)],
             "nvidia_devices": len(nvidia_devices()["gpus"]),
             **hardware(place, models_dir, nvidia_smi, discovery),
-            "unreachable": {name: future.result() for name, future in reach.items()},
+            "unreachable": {name: future.result() for name, future in ways.items()},
+            "proxy_problem": reach.proxy_problem(mirror),
+            "control_planes": list(planes),
+            "networks": network.networks(),
         }
 
 
@@ -161,8 +168,8 @@ def is_taken(port: int) -> bool:
 
 def _our_ports(layout: Layout) -> set[int]:
     records = [stored.record() for stored in StepFiles.all(layout)]
-    served = [record["params"] for record in records if record.get("kind") == "serve"]
-    return {params[key] for params in served for key in ("port", "engine_port")}
+    served = [record["params"] for record in records if record.get("kind") in ("serve", "gateway")]
+    return {params.get(key) for params in served for key in ("port", "engine_port", "inner_port")}
 
 
 def _free(path: Path) -> Json:

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -32,6 +32,16 @@ def checksum(path: Path, algorithm: str = "sha256") -> str:
 
 def checksum_if_present(path: Path) -> str | None:
     return checksum(path) if path.is_file() else None
+
+
+def checksums(paths: Iterable[Path]) -> dict[str, str]:
+    return {str(path): checksum(path) for path in paths}
+
+
+def differing(known: dict[str, str]) -> list[str]:
+    """The drift of the files that `checksums` read."""
+    changed = [path for path, digest in known.items() if checksum_if_present(Path(path)) != digest]
+    return [f"{path} is missing or was changed" for path in changed]
 
 
 def stamp(path: Path) -> list[int] | None:

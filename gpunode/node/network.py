@@ -6,6 +6,7 @@ import contextlib
 import ipaddress
 import json
 import re
+import socket
 from pathlib import Path
 
 from gpunode.node import Json, files
@@ -49,6 +50,33 @@ def choose_private(found: list[Json], routes: list[Json], discovery: Json) -> Js
     return found[0] if len({entry["interface"] for entry in found}) == 1 else None
 
 
+def _network(entry: Json) -> ipaddress.IPv4Network:
+    return ipaddress.IPv4Interface(f"{entry['address']}/{entry['prefix']}").network
+
+
+def networks() -> list[str]:
+    """Those that the node is on, but for our own WireGuard's."""
+    return [str(_network(entry)) for entry in addresses() if entry["interface"] != "gpunode"]
+
+
+def _private_network_towards(address: str) -> str | None:
+    """A public one would hold strangers."""
+    sources = [route.get("prefsrc") for route in _ip("route", "get", address)]
+    found = [_network(entry) for entry in addresses() if entry["address"] in sources]
+    return next((str(network) for network in found if not network.is_global), None)
+
+
+def admitted(params: Json) -> list[str]:
+    """The written `sources`, a cluster's `peers`, and the `control_planes` with their networks."""
+    found = {*params.get("sources", ()), *params.get("peers", ())}
+    for host in params.get("control_planes", ()):
+        with contextlib.suppress(OSError):
+            for *_, place in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM):
+                address = str(place[0]).partition("%")[0]
+                found |= {address, _private_network_towards(address) or address}
+    return sorted(found)
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()
@@ -64,8 +92,7 @@ def _fabric(port: Path, found: list[Json]) -> str:
     devices = set(map(_read, files.children(port / "gid_attrs/ndevs")))
     for entry in found:
         if entry["interface"] in devices:
-            network = ipaddress.ip_interface(f"{entry['address']}/{entry['prefix']}").network
-            return f"RoCE {network}"
+            return f"RoCE {_network(entry)}"
     return "RoCE without an address"
 
 

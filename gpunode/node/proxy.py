@@ -8,9 +8,10 @@ import re
 from gpunode.node import Json, files, loopback
 
 REVISION_HEADER = "X-Gpunode-Proxy"
+NO_ADMIN = {"disabled": True, "config": {"persist": False}}
 
 
-def _refusal(status: int, message: str, kind: str, headers: Json) -> Json:
+def refusal(status: int, message: str, kind: str, headers: Json) -> Json:
     # OpenAI's shape, so that clients show the message. Caddy would expand unescaped braces.
     body = json.dumps({"error": {"message": message, "type": kind}})
     return {
@@ -18,6 +19,15 @@ def _refusal(status: int, message: str, kind: str, headers: Json) -> Json:
         "status_code": status,
         "headers": {"Content-Type": ["application/json"], **headers},
         "body": re.sub(r"[{}]", r"\\\g<0>", body),
+    }
+
+
+def demand_key(keys: list[str], revision: str) -> Json:
+    challenge = {"WWW-Authenticate": ["Bearer"], REVISION_HEADER: [revision]}
+    accepted = [f"{scheme} {key}" for key in sorted(keys) for scheme in ("Bearer", "bearer")]
+    return {
+        "match": [{"not": [{"header": {"Authorization": accepted}}]}],
+        "handle": [refusal(401, "a valid API key is needed", "invalid_api_key", challenge)],
     }
 
 
@@ -39,8 +49,6 @@ def configuration(
     """The file's text, and the revision that a proxy running it names when it refuses."""
     revision = files.fingerprint([port, engine_port, routes, sorted(keys)])
     engine = f"127.0.0.1:{engine_port}"
-    challenge = {"WWW-Authenticate": ["Bearer"], REVISION_HEADER: [revision]}
-    accepted = [f"{scheme} {key}" for key in sorted(keys) for scheme in ("Bearer", "bearer")]
     # Caddy flushes streams as they come. Setting flush_interval would also keep the engine
     # generating for a client that has left.
     forward = {
@@ -53,18 +61,13 @@ def configuration(
         "automatic_https": {"disable": True},
         "protocols": ["h1"],
         "routes": [
-            {
-                "match": [{"not": [{"header": {"Authorization": accepted}}]}],
-                "handle": [
-                    _refusal(401, "a valid API key is needed", "invalid_api_key", challenge)
-                ],
-            },
+            demand_key(keys, revision),
             {"match": [_matcher(route) for route in routes], "handle": [forward]},
-            {"handle": [_refusal(403, "this route is not in access.routes", "forbidden", {})]},
+            {"handle": [refusal(403, "this route is not in access.routes", "forbidden", {})]},
         ],
     }
     document = {
-        "admin": {"disabled": True, "config": {"persist": False}},
+        "admin": NO_ADMIN,
         "apps": {"http": {"servers": {"proxy": server}}},
     }
     return json.dumps(document, indent=1), revision

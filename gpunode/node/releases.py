@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 import sys
 import urllib.parse
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from gpunode.node import Json, download, files
 from gpunode.node.errors import SourceUnavailable, StepError
 from gpunode.node.job import Job
+from gpunode.node.published import published_digest
 
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")
 
@@ -19,15 +19,6 @@ _ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")
 def for_architecture(x86_64: str, arm64: str) -> str:
     """Each maker spells the two architectures in its own way."""
     return arm64 if platform.machine() in ("aarch64", "arm64") else x86_64
-
-
-def published_digest(listing: str, name: str) -> str | None:
-    """Find `name` in the output of sha256sum or sha512sum, or take a checksum that stands alone."""
-    pattern = r"^([0-9a-fA-F]{64}|[0-9a-fA-F]{128})(?:[ \t]+\*?(\S+))?[ \t\r]*$"
-    for digest, listed in re.findall(pattern, listing, re.MULTILINE):
-        if not listed or PurePosixPath(listed).name == name:
-            return str(digest)
-    return None
 
 
 @dataclass

@@ -7,6 +7,7 @@ from collections import deque
 from pathlib import Path
 
 from gpunode.node import Json, services, steps
+from gpunode.node.agent_output import LogFile, log_paths
 from gpunode.node.journal import JournalReader
 from gpunode.node.layout import Layout
 from gpunode.node.records import StepFiles
@@ -23,9 +24,14 @@ def _state(stored: StepFiles) -> Json:
     if not running:
         state["failure"] = run.get("outcome", {"error": CUT_OFF}).get("error")
         # The user's own checks may need secrets, and say nothing of readiness.
-        if record["kind"] == "serve" and "fingerprint" in record:
+        if (
+            record["kind"] in ("serve", "gateway", "wireguard", "firewall")
+            and "fingerprint" in record
+        ):
             job = stored.job({**record, "secrets": {}})
-            state["drift"] = steps.code_of("serve").check(job)
+            state["drift"] = steps.code_of(record["kind"]).check(job)
+        elif record["kind"] == "agent" and "fingerprint" in record:
+            state["drift"] = services.manager(stored.layout).problems(stored.name)
     return state
 
 
@@ -39,6 +45,7 @@ def stream_logs(layout: Layout, wanted: list[str], count: int, follow: bool, emi
     """Send the last `count` lines of each step and service, then new ones if `follow` is set."""
     manager = services.manager(layout)
     readers: dict[Path, JournalReader] = {}
+    log_files: dict[Path, LogFile] = {}
     marks: dict[str, str | None] = {}
     limit: int | None = count
     while True:
@@ -49,6 +56,10 @@ def stream_logs(layout: Layout, wanted: list[str], count: int, follow: bool, emi
                     fresh = readers.setdefault(run, JournalReader(run)).new_records()
                     records.extend(r for r in fresh if r["stream"] != "progress" or not limit)
                 emit({"source": stored.name, "records": list(records)})
+                for path in log_paths(layout, stored.record().get("params", {})):
+                    lines = log_files.setdefault(path, LogFile(path)).new_lines()[-(limit or 0) :]
+                    source = f"{stored.name}.{path.name}"
+                    emit({"source": source, "records": [{"text": text} for text in lines]})
         for name in manager.names():
             if _matches(f"service.{name}", wanted):
                 lines, marks[name] = manager.log(name, marks.get(name), limit or 10_000)

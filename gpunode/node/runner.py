@@ -8,8 +8,8 @@ import signal
 import traceback
 from pathlib import Path
 
-from gpunode.node import Json, steps
-from gpunode.node.errors import NeedsFiles, NeedsReboot, StepError, Stopped
+from gpunode.node import Json, reach, steps
+from gpunode.node.errors import NeedsFiles, NeedsLogin, NeedsReboot, StepError, Stopped
 from gpunode.node.job import Job
 from gpunode.node.journal import JournalWriter
 from gpunode.node.layout import Layout
@@ -40,6 +40,8 @@ def _outcome(stored: StepFiles, step: Json, action: str, job: Job) -> Json:
         return {"result": getattr(steps.code_of(step["kind"]), action)(job)}  # a cluster's phase
     except NeedsReboot:
         return {"reboot": True}
+    except NeedsLogin as need:
+        return {"login": str(need)}
     except NeedsFiles as need:
         return {"needs": need.names}
     except StepError as error:
@@ -74,6 +76,7 @@ def main(request: Json) -> None:
     stored = StepFiles(Layout.from_json(request["layout"]), step["name"])
     journal = JournalWriter(folder)
     job = stored.job(step, journal.write)
+    reach.use_proxy(step["context"].get("mirror", {}))
     _stop_on_signals(step["context"]["timeout"])
     update_run(folder, pid=os.getpid())
     outcome = _outcome(stored, step, request["action"], job)

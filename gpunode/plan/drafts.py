@@ -16,6 +16,8 @@ from gpunode.spec.load import read_stack
 from gpunode.spec.problems import KeyPath, Problems
 from gpunode.spec.stack import Group, Stack
 
+GATEWAY = "_gateway"  # among the ports, where no engine can have this name
+
 
 def nodes_and_engines(groups: Any) -> dict[str, list[str]]:
     """The names in a `gpunode:groups` value, as far as it is valid."""
@@ -57,6 +59,25 @@ class Draft:
     @property
     def is_local(self) -> bool:
         return self.group.machine.ON_THIS_MACHINE
+
+    @property
+    def served(self) -> list[str]:
+        return [engine.name for engine in self.engines if not self.is_a_worker(engine.name)]
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether anything is reached there without SSH."""
+        mode, machine = self.group.access.mode, self.group.machine
+        has_use = bool(self.served or self.group.metrics or mode == "wireguard")
+        return mode != "tunnel" and machine.HAS_OWN_KERNEL and has_use
+
+    @property
+    def has_gateway(self) -> bool:
+        return self.group.metrics or (self.is_exposed and bool(self.served))
+
+    def proxy_port(self, name: str) -> int:
+        """Of an engine, or of `GATEWAY`."""
+        return self.ports.get((name, "port")) or self.ports[name, "local_port"]
 
 
 def drafts_of(stack: Stack, problems: Problems) -> Iterator[Draft]:
@@ -127,18 +148,25 @@ def assign_ports(drafts: list[Draft], setting: Setting, problems: Problems) -> N
     """Written ports come first, so that a derived one never takes theirs."""
     here, salt = Ports(), f"{setting.project}/{setting.stack}"
     waiting: list[tuple[Draft, str, str, Ports]] = []
+    gateways: list[tuple[Draft, str, str, Ports]] = []
     counted: dict[str, int] = {}
     for draft in drafts:
         there, access = here if draft.is_local else Ports(), draft.group.access
-        if draft.is_local and access.port and access.local_port not in (None, access.port):
+        first = access.proxy_port
+        if draft.is_local and first and access.local_port not in (None, first):
             problems.add([*draft.path, "access"], "on local, port is local_port; keep one")
-        first_local = access.local_port or (access.port if draft.is_local else None)
+        if draft.has_gateway:
+            gateways.append((draft, GATEWAY, "local_port", here))
+            gateways += [] if draft.is_local else [(draft, GATEWAY, "port", there)]
+        if draft.is_exposed and access.mode == "https" and access.port:
+            there.reserve(access.port, f"HTTPS on {draft.name}")
+        first_local = access.local_port or (first if draft.is_local else None)
         for index, engine in enumerate(draft.engines):
             is_worker = draft.is_a_worker(engine.name)
             number = counted[draft.group_name] = counted.get(draft.group_name, -1) + (not is_worker)
             wanted = {
                 "local_port": (first_local and first_local + number, here, [*draft.path, "access"]),
-                "port": (access.port and access.port + index, there, [*draft.path, "access"]),
+                "port": (first and first + index, there, [*draft.path, "access"]),
                 "engine_port": (engine.spec.engine_port, there, engine.path),
             }
             if draft.is_local:
@@ -154,7 +182,7 @@ def assign_ports(drafts: list[Draft], setting: Setting, problems: Problems) -> N
                     ports.reserve(port, f"{key} of {engine.name} on {draft.name}")
                 except ValueError as error:
                     problems.add([*path, key], str(error))
-    for draft, name, key, ports in waiting:
+    for draft, name, key, ports in [*waiting, *gateways]:
         # A host's own ports follow from the engine alone, so renaming a node restarts nothing.
         scope = f"{salt}/{draft.name}" if ports is here else ""
         draft.ports[name, key] = ports.derive(f"{name}/{key}", scope)

@@ -2,7 +2,8 @@
 
 import contextlib
 import ipaddress
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 _ALL_PORTS = (1, 65535)
 
@@ -23,6 +24,11 @@ def rule(protocol: str, network: str, first: int | None = None, last: int | None
         network = str(ipaddress.ip_network(network.strip(), strict=False))
     ports = (first, last or first) if first else _ALL_PORTS
     return Rule(protocol.strip().lower(), network, *ports)
+
+
+def ingress(allow_from: list[str], peers: bool, more: Iterable[Sequence[Any]]) -> list[Rule]:
+    """All of a machine's rules."""
+    return sorted({*ssh_rules(allow_from, peers), *(rule(*fields) for fields in more)})
 
 
 def ssh_rules(allow_from: list[str], peers: bool = False) -> list[Rule]:

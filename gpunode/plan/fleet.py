@@ -1,11 +1,11 @@
 """Turns a stack's configuration into the plans of its nodes."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpunode.plan import models
+from gpunode.plan import access, models, wireguard
 from gpunode.plan.drafts import assign_ports, drafts_of, refuse_doubles
 from gpunode.plan.node import plan_node
 from gpunode.plan.nodes import NodePlan
@@ -16,7 +16,7 @@ from gpunode.plan.serving import (
 from gpunode.plan.setting import Setting
 from gpunode.spec.load import look_up, read_stack
 from gpunode.spec.problems import Problems
-from gpunode.spec.stack import MOST_NODES
+from gpunode.spec.stack import MOST_NODES, Stack
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,15 @@ class FleetPlan:
     # The clouds' credentials, for `gpunode.clouds.connect`.
     cloud_keys: dict[str, str | None] = field(default_factory=dict, repr=False)
     hf_token: str | None = field(default=None, repr=False)
+    authority: tuple[str, str] | None = field(default=None, repr=False)  # certificate and key
+
+    def located(self, operator: Callable[[], str]) -> "FleetPlan":
+        """With the operator's network for `self`, wherever a cloud's rules need it."""
+        return dataclasses.replace(
+            self,
+            allow_from=access.with_operator(self.allow_from, operator),
+            nodes=[access.located(node, operator) for node in self.nodes],
+        )
 
     def informed(self, facts: Mapping[str, models.ModelFacts]) -> "FleetPlan":
         """With what is known of its models. Raises a SpecError for those that cannot be served."""
@@ -37,12 +46,28 @@ class FleetPlan:
         return dataclasses.replace(self, nodes=nodes, warnings=self.warnings + problems.warnings)
 
 
+def own_authority(stack: Stack, problems: Problems) -> tuple[str, str] | None:
+    if not (stack.ca_certificate and stack.ca_key):
+        if stack.ca_certificate or stack.ca_key:
+            key = "ca_key" if stack.ca_certificate else "ca_certificate"
+            problems.add([key], "is missing; an authority needs both ca_certificate and ca_key")
+        return None
+    from gpunode.plan import certificates  # its library is slow to import
+
+    try:
+        return certificates.checked_authority(stack.ca_certificate, stack.ca_key)
+    except certificates.Unusable as error:
+        problems.add([error.key], str(error))
+        return None
+
+
 def plan_fleet(
     config: Mapping[str, Any], secret_keys: Collection[str], setting: Setting
 ) -> FleetPlan:
     """Raises a SpecError with all that is wrong."""
     problems = Problems()
     stack = read_stack(config, secret_keys, problems)
+    setting = dataclasses.replace(setting, mirror=stack.mirror)
     drafts = list(drafts_of(stack, problems))
     if len(drafts) > MOST_NODES:
         problems.add(["groups"], f"has {len(drafts)} nodes; split it into stacks of {MOST_NODES}")
@@ -53,9 +78,17 @@ def plan_fleet(
     rentals = [node.rental for node in nodes if node.rental]
     refuse_clashes(rentals, problems)
     sources = allowed_sources(stack, setting, problems)
+    wireguard.refuse_clashes(nodes, stack.clients, problems)
+    authority = own_authority(stack, problems)
     problems.raise_if_any()
     keys = {key: value for key, value in stack if key.endswith("_api_key")}
     keys |= {key: look_up(config, key) for key in config if key.startswith("openstack:")}
     return FleetPlan(
-        sorted(stack.clients), nodes, problems.warnings, sources, keys, hf_token(stack, setting)
+        sorted(stack.clients),
+        nodes,
+        problems.warnings,
+        sources,
+        keys,
+        hf_token(stack, setting),
+        authority,
     )

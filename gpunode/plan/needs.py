@@ -19,6 +19,12 @@ class Source(BaseModel):
     unless: str | None = None  # not needed on a host that has this
 
 
+class ControlPlane(BaseModel):
+    host: str  # or `self`
+    port: int
+    has_tls: bool
+
+
 class Needs(BaseModel):
     sudo: bool = False
     gpu: bool = False
@@ -38,6 +44,12 @@ class Needs(BaseModel):
     sources: list[Source] = []
     start_at_boot: bool = False
     ignore: list[str] = []
+    systemd_for: dict[str, str] = {}  # what takes root and systemd, and what to do without them
+    subnet: str | None = None  # WireGuard's
+    operator: bool = False  # whether `self` stands for the address that the node sees
+    mirror: Json = {}  # the keys of `gpunode:mirror`
+    control_planes: list[ControlPlane] = []
+    agent_architectures: dict[str, str] = {}  # of local files, by their paths
 
     @property
     def where_to_look(self) -> Json:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from gpunode.node import Json
-from gpunode.plan import gpu_needs
+from gpunode.plan import access, agents, gpu_needs
 from gpunode.plan.custom import custom_steps, secret_named
 from gpunode.plan.drafts import Draft
 from gpunode.plan.login import Login
@@ -35,30 +35,36 @@ def _login(draft: Draft, stack: Stack, problems: Problems) -> Login | None:
 
 def _ports(draft: Draft, engine: str) -> tuple[int, int]:
     """The proxy's and the engine's."""
-    port = draft.ports.get((engine, "port")) or draft.ports[engine, "local_port"]
-    return port, draft.ports[engine, "engine_port"]
+    return draft.proxy_port(engine), draft.ports[engine, "engine_port"]
 
 
 def _needs(draft: Draft, stack: Stack, setting: Setting, problems: Problems) -> Needs:
     group, host, engines = draft.group, draft.host, draft.engines
-    as_root = [name for name, step in group.steps.items() if step.sudo]
-    for name in as_root if host.sudo is False else ():
-        problems.add([*draft.path, "steps", name, "sudo"], f"{draft.name} has no sudo; remove it")
+    as_root = [("steps", name) for name, step in group.steps.items() if step.sudo]
+    as_root += [("agents", name) for name, agent in group.agents.items() if agent.sudo]
+    for path in as_root if host.sudo is False else ():
+        problems.add([*draft.path, *path, "sudo"], f"{draft.name} has no sudo; remove it")
     found, discovery = gpu_needs.host_needs(engines, group), host.discovery or group.discovery
     found["software_gb"] = round(found["software_gb"] + _PROXY_GB * len(engines), 1)
     fabrics = group.fabrics if host.fabrics is None else host.fabrics
+    has_caddy = bool(engines) or draft.has_gateway
+    has_services = has_caddy or bool(group.agents)
+    ports = [port for engine in engines for port in _ports(draft, engine.name)]
     return Needs(
         **found,
+        **access.host_needs(draft, stack, setting, problems),
+        **agents.host_needs(group, setting),
+        mirror=stack.mirror.model_dump(exclude_defaults=True),
         sudo=bool(as_root or host.sudo),
         installs_driver=gpu_needs.may_install_driver(group, draft.path, problems) and found["gpu"],
         in_cluster=bool(draft.cluster),
         adapters=sorted({adapter for adapters in fabrics.values() for adapter in adapters}),
         discovery=discovery.model_dump(exclude={"nvidia_smi"}, exclude_defaults=True),
         nvidia_smi=discovery.nvidia_smi,
-        ports=sorted(port for engine in engines for port in _ports(draft, engine.name)),
+        ports=sorted([*ports, *access.gateway_ports(draft)]),
         models_dir=group.models_dir,
-        sources=download_sources(engines, stack, setting),
-        start_at_boot=bool(engines) and not draft.is_local,
+        sources=download_sources(engines, stack, setting, has_caddy, has_services),
+        start_at_boot=has_services and not draft.is_local,
         ignore=sorted(set(group.preflight.ignore)),
     )
 
@@ -77,7 +83,8 @@ def _steps(
     problems: Problems,
 ) -> list[StepPlan]:
     group = draft.group
-    steps = [StepPlan(BASE, "base", {"guard": {}} if shares else {}, after=())]
+    base: Json = ({"guard": {}} if shares else {}) | access.tunnel_params(draft)
+    steps = [StepPlan(BASE, "base", base, after=()), *access.steps(draft, stack)]
     for engine in draft.engines:
         more: Json = {}
         if share := shares.get(engine.name):
@@ -95,13 +102,14 @@ def _steps(
     steps += custom_steps(
         draft.group_name, group, variables, draft.engine_names, waitable, stack, setting, problems
     )
+    steps += agents.steps(draft, steps, stack, setting, problems)
     if group.volume:
         steps = on_a_volume(steps, group.models_dir)
     if needs.installs_driver:  # before all others, which its reboot would cut off
         steps = waiting_for(
             gpu_needs.driver_step(draft.engines, needs.oldest_driver, group, stack), steps
         )
-    context = {
+    context: Json = {
         "timeout": group.timeouts.step,
         "github": setting.github,
         "github_api": setting.github_api,
@@ -113,6 +121,8 @@ def _steps(
         "nvidia_smi": needs.nvidia_smi,
         "start_at_boot": not draft.is_local,
     }
+    if needs.mirror:
+        context["mirror"] = needs.mirror
     return [dataclasses.replace(step, context=context | step.context) for step in steps]
 
 
@@ -129,6 +139,8 @@ def plan_node(draft: Draft, stack: Stack, setting: Setting, problems: Problems) 
         )
         for engine in engines
     ]
+    if rental := plan_rental(draft.name, draft.group_name, needs, stack, setting, problems):
+        rental = rental.model_copy(update={"opened": access.cloud_rules(draft, stack)})
     return NodePlan(
         name=draft.name,
         group=draft.group_name,
@@ -136,7 +148,7 @@ def plan_node(draft: Draft, stack: Stack, setting: Setting, problems: Problems) 
         provider=group.machine.provider,
         access=group.access.mode,
         login=_login(draft, stack, problems),
-        rental=plan_rental(draft.name, draft.group_name, needs, stack, setting, problems),
+        rental=rental,
         timeouts=group.timeouts,
         needs=needs,
         steps=_steps(draft, needs, shares, stack, setting, problems),
@@ -152,4 +164,6 @@ def plan_node(draft: Draft, stack: Stack, setting: Setting, problems: Problems) 
         uses=[use for its in uses.values() for use in its],
         load=Load(demands=list(filter(None, demands))),
         cluster=draft.cluster,
+        exposure=access.exposure(draft, stack),
+        agents=agents.plans(draft, stack, setting, problems),
     )

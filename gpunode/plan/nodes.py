@@ -8,9 +8,11 @@ from gpunode.plan.login import Login
 from gpunode.plan.models import Use
 from gpunode.plan.needs import Load, Needs
 from gpunode.plan.rental import Rental
+from gpunode.spec.agents import Agent
 from gpunode.spec.stack import Timeouts
 
 BASE, DRIVER, VOLUME = "base", "driver", "volume"
+FIREWALL, WIREGUARD, FRONT = "firewall", "wireguard", "gateway"
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,34 @@ class EndpointPlan:
         return endpoint_url(self.local_port)
 
 
+def gateway_url(origin: str, engine: str) -> str:
+    return f"{origin}/{engine}/v1"
+
+
 def endpoint_url(local_port: int) -> str:
     return f"http://127.0.0.1:{local_port}/v1"
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """How the node is reached, beyond its engines' own ports."""
+
+    sources: list[str] = field(default_factory=list)  # `self` is still to be filled in
+    public_address: str | None = None  # by default the one for SSH
+    port: int | None = None  # the gateway's, under `https` or `wireguard`
+    has_domain: bool = False
+    mutual_tls: bool = False
+    metrics: dict[str, str] = field(default_factory=dict)  # what is scraped, and its path
+    metrics_port: int | None = None  # the tunnel's
+
+
+@dataclass(frozen=True)
+class AgentPlan:
+    name: str
+    spec: Agent
+    templates: dict[str, str]  # by their files' paths
+    trust: str
+    values: Json  # for the templates, as far as the plan knows them
 
 
 @dataclass(frozen=True)
@@ -57,6 +85,8 @@ class NodePlan:
     uses: list[Use] = field(default_factory=list)
     load: Load = field(default_factory=Load)
     cluster: ClusterPlan | None = None
+    exposure: Exposure = field(default_factory=Exposure)
+    agents: dict[str, AgentPlan] = field(default_factory=dict)
 
 
 def waiting_for(first: StepPlan, steps: list[StepPlan], unless: str = "") -> list[StepPlan]:

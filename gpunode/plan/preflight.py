@@ -1,14 +1,15 @@
 """Holds a host's facts against what its node needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from gpunode.node import Json
-from gpunode.plan import gpu_preflight
+from gpunode.plan import gpu_preflight, reach_preflight
 from gpunode.plan.fit import Level
 from gpunode.plan.needs import Load, Needs
+from gpunode.plan.reach_preflight import Verdicts
+from gpunode.spec.agents import ARCHITECTURES
 
-_ARCHITECTURES = ("x86_64", "amd64", "aarch64", "arm64")
 _KNOWN_RELEASES = {("ubuntu", "22.04"), ("ubuntu", "24.04"), ("debian", "12")}
 _FEW_MODEL_GB = 10
 _LEAST_GB = 0.2
@@ -40,9 +41,6 @@ class Situation:
     is_node: Callable[[str], bool] = field(default=lambda name: False)
 
 
-Verdicts = Iterator[tuple[Level, str, str]]
-
-
 def _system(situation: Situation) -> Verdicts:
     facts = situation.facts
     release = (facts["release"]["id"], facts["release"]["version"])
@@ -61,10 +59,13 @@ def _manner(facts: Json) -> str:
 
 def _architecture(situation: Situation) -> Verdicts:
     name = situation.facts["architecture"]
-    if name in _ARCHITECTURES:
+    if name in ARCHITECTURES:
         yield "ok", name, ""
     else:
         yield "fail", f"the engines are not built for {name}", "use an x86-64 or arm64 host"
+    for file, built_for in situation.needs.agent_architectures.items():
+        if built_for != ARCHITECTURES.get(name):
+            yield "fail", f"{file} is built for {built_for}, and the host is {name}", "build it so"
 
 
 def _sudo(situation: Situation) -> Verdicts:
@@ -156,8 +157,22 @@ def _clock(situation: Situation) -> Verdicts:
         yield "fail" if error > _CLOCK_FAILS else "warn", text, "set it: timedatectl set-ntp true"
 
 
+def _access(situation: Situation) -> Verdicts:
+    return reach_preflight.access(situation.needs, situation.facts)
+
+
+def _mirror(situation: Situation) -> Verdicts:
+    return reach_preflight.mirror(situation.needs, situation.facts)
+
+
+def _control_planes(situation: Situation) -> Verdicts:
+    return reach_preflight.control_planes(situation.facts)
+
+
 def _sources(situation: Situation) -> Verdicts:
     facts = situation.facts
+    if "mirror" not in situation.needs.ignore and any(v[0] == "fail" for v in _mirror(situation)):
+        return  # that is the cause, and it has been named
     present = {facts["layout"]["kind"], *facts["programs"], *situation.brings}
     for source in situation.needs.sources:
         if source.unless in present:
@@ -199,7 +214,10 @@ _CHECKS = (
     _network,
     _ports,
     _clock,
+    _access,
+    _mirror,
     _sources,
+    _control_planes,
     _boot,
 )
 

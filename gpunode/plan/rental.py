@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from gpunode.node import Json, files
+from gpunode.plan.firewall import Rule, ingress
 from gpunode.plan.needs import Load
 
 PREFIX = "gpunode"
@@ -73,6 +74,7 @@ class Rental(BaseModel):
     bills: bool = True
     has_price: bool = True
     has_firewall: bool = False
+    opened: list[tuple[str, str, int, int]] = []  # its rules besides those for SSH
     stack_cap: float | None = None
     billing_providers: list[str] = []  # all of the stack's
     billing_places: dict[str, list[Json]] = {}  # of each of those
@@ -108,6 +110,10 @@ class Order(Rental):
     attached: Json = {}
     settings: Json = {}
     cloud_config: Json = Field({}, repr=False)
+
+    @property
+    def rules(self) -> list[Rule]:
+        return ingress(self.allow_from, self.in_cluster, self.opened)
 
     @property
     def short_label(self) -> str:

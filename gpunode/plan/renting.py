@@ -14,6 +14,10 @@ from gpunode.spec.problems import Problems
 from gpunode.spec.rented import RentedMachine
 from gpunode.spec.stack import Group, Stack
 
+UNWRITTEN_UNDER_CI = (
+    f"must be written under CI; write your networks, and {SELF} for the runner's own address"
+)
+
 
 def _in_use(stack: Stack) -> dict[str, RentedMachine]:
     machines = {name: group.machine for name, group in stack.groups.items() if group.count != 0}
@@ -165,7 +169,6 @@ def allowed_sources(stack: Stack, setting: Setting, problems: Problems) -> list[
             problems.add(["allow_from"], f"is missing; write the network that reaches {name}")
     if not any(machine.HAS_FIREWALL for machine in machines.values()):
         return []
-    if not is_written and setting.environment.get("CI", "").lower() not in ("", "0", "false"):
-        fix = f"write your networks, and {SELF} for the runner's own address"
-        problems.add(["allow_from"], f"must be written under CI; {fix}")
+    if not is_written and setting.is_ci:
+        problems.add(["allow_from"], UNWRITTEN_UNDER_CI)
     return stack.allow_from

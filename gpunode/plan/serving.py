@@ -124,6 +124,9 @@ def engine_steps(
         "routes": sorted({*engine.rules.ROUTES, *group.access.routes}),
         "clients": sorted(stack.clients),
     }
+    if group.metrics:
+        asked = engine.rules.metrics_arguments(spec) or []
+        serving["args"] += [word for word in asked if word not in spec.args]
     return [
         StepPlan(f"engine.{name}", "engine", identity | software),
         StepPlan(
@@ -144,9 +147,9 @@ def engine_steps(
     ]
 
 
-def download_sources(engines: list[ResolvedEngine], stack: Stack, setting: Setting) -> list[Source]:
-    if not engines:
-        return []
+def download_sources(
+    engines: list[ResolvedEngine], stack: Stack, setting: Setting, caddy: bool, services: bool
+) -> list[Source]:
     found = [
         source
         for engine in engines
@@ -155,8 +158,9 @@ def download_sources(engines: list[ResolvedEngine], stack: Stack, setting: Setti
     if any(CONDA in source.places for source in found):
         place = origin(stack.tools.micromamba.url or setting.github)
         found.append(Source(what="micromamba", places=[place], unless="micromamba"))
-    found.append(
-        Source(what="Caddy", places=[origin(stack.tools.caddy.url or setting.github), CONDA])
-    )
-    found.append(Source(what="supervisor", places=[PYPI], unless="systemd"))
+    if caddy:
+        place = origin(stack.tools.caddy.url or setting.github)
+        found.append(Source(what="Caddy", places=[place, CONDA]))
+    if services:
+        found.append(Source(what="supervisor", places=[PYPI], unless="systemd"))
     return [source for index, source in enumerate(found) if source not in found[:index]]

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpunode.node import Json
+from gpunode.spec.mirror import Mirror
 from gpunode.spec.stack import Tool
 
+GITHUB = "https://github.com"
 TOOL_VERSIONS = {
     "caddy": "2.11.2",
     "uv": "0.12.21",
     "micromamba": "2.9.0-0",
+    "node_exporter": "1.9.1",
     "nvidia_driver": "580",
 }
 
@@ -21,25 +24,33 @@ class Setting:
     stack: str
     folder: Path
     environment: Mapping[str, str] = field(repr=False)
+    mirror: Mirror = field(default_factory=Mirror)
 
     def _address(self, variable: str, default: str) -> str:
         return (self.environment.get(variable) or default).rstrip("/")
 
     @property
     def github(self) -> str:
-        return self._address("GPUNODE_GITHUB_URL", "https://github.com")
+        return self.mirror.downloads or self._address("GPUNODE_GITHUB_URL", GITHUB)
 
     @property
     def github_api(self) -> str:
+        if self.mirror.downloads:
+            return f"{self.mirror.downloads}/api"
         return self._address("GPUNODE_GITHUB_API_URL", "https://api.github.com")
 
     @property
     def hub(self) -> str:
-        return self._address("HF_ENDPOINT", "https://huggingface.co")
+        return self.mirror.hf or self._address("HF_ENDPOINT", "https://huggingface.co")
 
     @property
     def ollama(self) -> str:
-        return self._address("GPUNODE_OLLAMA_URL", "https://registry.ollama.ai")
+        usual = self._address("GPUNODE_OLLAMA_URL", "https://registry.ollama.ai")
+        return self.mirror.ollama or usual
+
+    @property
+    def is_ci(self) -> bool:
+        return self.environment.get("CI", "").lower() not in ("", "0", "false")
 
 
 def tool_settings(name: str, tool: Tool) -> Json:

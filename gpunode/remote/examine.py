@@ -1,20 +1,25 @@
 """Logs in to a host, gathers its facts and runs the preflight."""
 
+import contextlib
 import functools
+import ipaddress
 import platform
 import shutil
+import socket
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpunode.node import Json, registries
+from gpunode.node import Json, reach, registries
+from gpunode.plan import reach_preflight
 from gpunode.plan.login import Connection, Login
 from gpunode.plan.needs import Load, Needs
 from gpunode.plan.preflight import Finding, Situation, judge
 from gpunode.remote import pool, shell
 from gpunode.remote.errors import NodeError
+from gpunode.remote.link import Link
 
 # The facts that a refresh reads again.
 _HARDWARE = ("gpus", "private", "adapters", "models_disk_bytes")
@@ -60,6 +65,32 @@ def hardware(connection: Connection, needs: Needs) -> Json:
     return {key: found[key] for key in _HARDWARE}
 
 
+def operator_address(link: Link) -> str:
+    """This machine's address on the way to the node. The node knows best, unless SSH is relayed."""
+    first = link.hops[0]
+    if len(link.hops) == 1 and not first.proxy_command:
+        said = " ".join(link.run("sh", 'echo "from=${SSH_CONNECTION%% *}"').lines)
+        with contextlib.suppress(ValueError):
+            seen = ipaddress.ip_address(said.rpartition("from=")[2].partition("%")[0])
+            if not seen.is_loopback:
+                return str(seen)
+    try:
+        family, kind, _, _, place = socket.getaddrinfo(first.host, 22, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(place)  # it sends nothing
+            return str(probe.getsockname()[0])
+    except OSError:
+        raise NodeError(f"there is no route to {first.host} for self; write your address") from None
+
+
+def has_systemd(login: Login) -> bool:
+    """And root. No password is sent, since the host's key may not be pinned yet."""
+    link = pool.link(login)
+    found = shell.probe(link, login.model_copy(update={"sudo_password": None}), 0, lambda _: None)
+    runs_it = link.run("sh", "test -d /run/systemd/system").status == 0
+    return runs_it and (found.privileged or bool(login.sudo_password))
+
+
 def examine(
     login: Login,
     needs: Needs,
@@ -75,7 +106,8 @@ def examine(
     link = pool.link(login)
     found = shell.probe(link, login, boot_seconds, progress)
     if not found.python and boot_seconds:
-        shell.install_python(link, login, found, boot_seconds, progress)
+        variables = reach.proxy_variables(needs.mirror)
+        shell.install_python(link, login, found, boot_seconds, progress, variables)
         found = shell.probe(link, login, boot_seconds, progress)
     if not found.python:
         raise NoPython(found.privileged and not boot_seconds)
@@ -93,6 +125,8 @@ def examine(
     )
     progress("checking the host")
     usual = {name: _usual_address(name) for name in _REGISTRIES if name in needs.places}
+    mirrors = {url for key, url in reach_preflight.mirror_places(needs).items() if key != "proxy"}
+    operator = operator_address(link) if needs.operator else None
     session = pool.session(connection)
     asked = time.time()
     facts = session.call(
@@ -101,11 +135,13 @@ def examine(
         privileged=privileged,
         ports=needs.ports,
         models_dir=needs.models_dir,
-        urls=sorted(needs.places - set(_REGISTRIES)),
+        urls=sorted((needs.places | mirrors) - set(_REGISTRIES)),
         registries=usual,
         nvidia_smi=needs.nvidia_smi,
         discovery=needs.discovery,
         programs=needs.programs,
+        mirror=needs.mirror,
+        control_planes=reach_preflight.control_plane_hosts(needs, operator),
     )
     fits = operator_micromamba() == platform_name(facts["system"], facts["architecture"])
     situation = Situation(
@@ -126,6 +162,7 @@ def examine(
         "address": hop.host,
         "ssh": {"port": hop.port, "user": hop.user, "host_key": link.host_keys[-1]},
         **{key: facts[key] for key in _HARDWARE},
+        "operator": operator,
     }
     return Report(
         connection.model_copy(update={"layout": facts["layout"]}), summary, judge(situation)

@@ -38,7 +38,10 @@ def public_part(private: str) -> str:
     return _pair(_load(private)).public
 
 
+def seed(private: str, purpose: str) -> bytes:
+    return hashlib.blake2s(purpose.encode(), key=_load(private).private_bytes_raw()).digest()
+
+
 def derive(private: str, purpose: str) -> KeyPair:
     """A key that can be made again from `private`, and does not give it away."""
-    seed = hashlib.blake2s(purpose.encode(), key=_load(private).private_bytes_raw()).digest()
-    return _pair(Ed25519PrivateKey.from_private_bytes(seed))
+    return _pair(Ed25519PrivateKey.from_private_bytes(seed(private, purpose)))

@@ -1,7 +1,9 @@
 """What must be found out, and installed, before Python can run on a host."""
 
+import shlex
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpunode.plan.login import Login
@@ -88,13 +90,19 @@ def _sudo_problem(link: Link, login: Login) -> str | None:
 
 
 def install_python(
-    link: Link, login: Login, shell: Shell, seconds: float, progress: Progress
+    link: Link,
+    login: Login,
+    shell: Shell,
+    seconds: float,
+    progress: Progress,
+    variables: Mapping[str, str],
 ) -> None:
     if not shell.privileged:
         raise NodeError(
             "the host has no Python 3.9 or newer, and we lack sudo; install python3 there"
         )
-    command, stdin = "sh", _INSTALL_PYTHON
+    exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+    command, stdin = "sh", exports + _INSTALL_PYTHON
     if shell.use_sudo and login.sudo_password:
         # Whether or not sudo reads the password's line, the shell skips all up to the mark.
         skip = 'while read -r line && [ x$MARK != x"$line" ]; do true; done; exec sh'

@@ -12,8 +12,9 @@ from gpunode.errors import GpunodeError
 from gpunode.node import Json
 from gpunode.plan.login import Connection
 from gpunode.remote import copy, pool
-from gpunode.remote.errors import NodeError, Unreachable
+from gpunode.remote.errors import NodeError, NoLogin, Unreachable
 from gpunode.remote.examine import operator_micromamba
+from gpunode.remote.link import Link
 
 _MOST_LOSSES = 20  # in a row, with no new line between them
 
@@ -90,9 +91,30 @@ def run(connection: Connection, step: Json, action: str, patience: float, report
             _reboot(connection, step["context"]["boot"], report)
             current = _Run(report)
             continue
+        if "login" in outcome:
+            _log_in_anew(connection, step["context"]["confirm"], report)
+            step["context"]["confirmed"], current = outcome["login"], _Run(report)
+            continue
         if outcome["needs"] == needed:
             raise NodeError(f"the node does not keep the upload {needed[0]}; check its disk")
         needed, current = outcome["needs"], _Run(report)
+
+
+def _log_in_anew(connection: Connection, seconds: float, report: Report) -> None:
+    """The pooled connection proves nothing: a firewall lets those that are open go on."""
+
+    def log_in() -> None:
+        with contextlib.closing(Link(connection)) as link:
+            link.run("true", "")
+
+    report("note", "confirming the change with a fresh login")
+    try:
+        pool.patiently(log_in, connection, seconds / 2, lambda text: report("progress", text))
+    except NoLogin as error:
+        raise NodeError(
+            f"no fresh login confirmed the change ({error.message.partition(';')[0]}), "
+            f"so it undoes itself within {seconds:g} s; see what keeps SSH out"
+        ) from None
 
 
 def _reboot(connection: Connection, seconds: float, report: Report) -> None:
@@ -115,6 +137,10 @@ def _local_file(step: Json, name: str) -> str:
     """The node can ask only for what this step was going to send."""
     if name == "micromamba" and (program := shutil.which(name)):
         return program
+    if step["kind"] == "agent":
+        from gpunode.remote import binaries
+
+        return str(binaries.program(step["params"]["binary"], step["context"], name.split("-")[-1]))
     for inner, file in step["params"].get("upload", {}).get("files", {}).items():
         if name == f"{step['name']}-{file['sha256']}":
             path = str(Path(step["context"]["upload_from"]).expanduser() / inner)

@@ -33,6 +33,10 @@ def parse_destination(text: str) -> Destination:
     return Destination(found["user"], found["host"] or found["bracketed"], port)
 
 
+def in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
 def _is_ipv6(text: str) -> bool:
     try:
         ipaddress.IPv6Address(text)

@@ -29,6 +29,10 @@ def _network(text: str) -> str:
 
 Network = Annotated[Word, AfterValidator(_network)]
 Device = Annotated[Word, matching(r"\w[\w.:-]*", "write a name such as eth0, or mlx5_0:1")]
+PublicAddress = Annotated[
+    Word,
+    matching(r"\w[\w.-]*|[0-9A-Fa-f]*(:[0-9A-Fa-f]*){2,7}", "write a name or an address alone"),
+]
 Fabrics = dict[Name, Annotated[list[Device], Field(min_length=1), listed(Device, by_commas)]]
 
 
@@ -71,6 +75,8 @@ class Host(SshOptions):
 
     address: Address | None = None
     """`user@address:port` or an ssh alias; by default the node's name."""
+    public_address: PublicAddress | None = None
+    """The name or address by which clients reach it, if not the one for SSH."""
     engines: dict[Name, Annotated[Engine | Literal[False], BeforeValidator(_engine_or_false)]] = {}
     """Keys that replace those of the group's engine of that name. `false` leaves an engine out."""
     vars: Environment = {}

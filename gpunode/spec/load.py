@@ -12,7 +12,7 @@ from gpunode.spec.problems import KeyPath, Problems
 from gpunode.spec.stack import Stack
 
 _PREFIX = "gpunode:"
-_SECRET_KEYS = ("secrets", "hf_token", "hyperstack_api_key", "vast_api_key")
+_SECRET_KEYS = ("secrets", "hf_token", "hyperstack_api_key", "vast_api_key", "ca_key")
 _OPENSTACK_SECRETS = ("password", "applicationCredentialSecret", "token")
 _ENCRYPT = "is not encrypted; set it with pulumi config set --secret"
 
@@ -36,7 +36,7 @@ def read_stack(
             continue
         written = full_key.removeprefix(_PREFIX)
         key = match(written, Stack.model_fields)
-        if key and key not in _SECRET_KEYS and full_key in secret_keys:
+        if key and key not in (*_SECRET_KEYS, "ca_certificate") and full_key in secret_keys:
             problems.add(
                 [written],
                 "holds a secret, which the state would store in the clear; "

@@ -1,15 +1,16 @@
 """Groups, and the keys at the top of a stack file."""
 
-import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WithJsonSchema
+from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
-from gpunode.spec.addresses import Source
+from gpunode.spec.access import Access, Firewall, FirewallEntry, Sources
+from gpunode.spec.agents import Agent
 from gpunode.spec.base import Section, is_blank
 from gpunode.spec.engines import ENGINE_TYPES, Engine, EngineType, Installed
 from gpunode.spec.hosts import Discovery, Fabrics
 from gpunode.spec.machines import Machine
+from gpunode.spec.mirror import Mirror
 from gpunode.spec.rented import Price, Volume
 from gpunode.spec.steps import StepEntry
 from gpunode.spec.values import (
@@ -25,7 +26,6 @@ from gpunode.spec.values import (
     Url,
     Version,
     Whole,
-    Word,
     also_written_as,
     by_commas,
     listed,
@@ -45,43 +45,18 @@ CHECKS = (
     "network",
     "ports",
     "clock",
+    "access",
+    "mirror",
     "sources",
+    "control_planes",
     "boot",
 )
 
-_ROUTE = re.compile(
-    r"(?:(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS)\s+)?(/[\w./~-]*\*?)", re.IGNORECASE | re.ASCII
-)
-
-
-def _route(text: str) -> str:
-    if not (found := _ROUTE.fullmatch(text)):
-        raise ValueError(f"{text!r} is no route; write /path, POST /path or /folder/*")
-    return f"{(found[1] or '').upper()} {found[2]}".strip()
-
-
-Route = Annotated[Word, AfterValidator(_route)]
 Check = Annotated[str, one_of(*CHECKS), WithJsonSchema({"enum": list(CHECKS)})]
 Secret = Annotated[
     Text,
     WithJsonSchema({"type": ["string", "object"], "format": "secret", "required": ["secure"]}),
 ]
-
-
-class Access(Section):
-    """How clients reach the endpoints."""
-
-    SHORT_FOR = "mode"
-
-    mode: Annotated[Literal["tunnel"], one_of("tunnel")] = "tunnel"
-    """`tunnel`: over SSH, with `gpunode tunnel`."""
-    local_port: Port | None = None
-    """The port on your machine. A group's further endpoints count up from it, in the order of
-    their node's and engine's names. By default each has a fixed port from 20000 to 29999."""
-    port: Port | None = None
-    """The proxy's loopback port on the node. Further engines count up from it."""
-    routes: Annotated[list[Route], listed(Route)] = []
-    """More routes for the proxy to allow, such as `POST /tokenize`. A final `*` is any ending."""
 
 
 class Timeouts(Section):
@@ -93,6 +68,10 @@ class Timeouts(Section):
     """For a login, also after a lost connection: `1m` by default, and `5m` on a new machine."""
     step: Duration = Field("60m", validate_default=True)
     """For each step."""
+    join: Duration = Field("5m", validate_default=True)
+    """For an agent to join."""
+    confirm: Duration = Field("1m", validate_default=True)
+    """For the fresh login without which a change of the node's firewall undoes itself."""
 
 
 def _version_or_path(value: Any) -> Any:
@@ -175,10 +154,16 @@ class Group(Section):
     """A disk for each node's models, which outlives the machine. OpenStack and Hyperstack only."""
     access: Annotated[Access, also_written_as(Access | str)] = Access()
     """How clients reach the endpoints."""
+    firewall: FirewallEntry = Firewall()
+    """`false` turns the node's own firewall off."""
+    metrics: bool = False
+    """Serves the node's and the engines' [metrics](metrics.md)."""
+    agents: dict[Name, Agent] = {}
+    """Services that join each node to a control plane of yours."""
     steps: dict[Name, StepEntry] = {}
     """Steps of your own."""
     vars: Environment = {}
-    """Environment variables for all of your steps."""
+    """Environment variables for all of your steps, and values for agents' templates."""
     timeouts: Timeouts = Timeouts()
     """Deadlines."""
     preflight: Preflight = Preflight()
@@ -221,6 +206,8 @@ class Tools(Section):
     """Installs Python packages, where a node needs any."""
     micromamba: Tool = Tool()
     """Installs from conda-forge, where neither the node nor your machine has it."""
+    node_exporter: Tool = Tool()
+    """Prometheus' exporter of a machine's metrics."""
     nvidia_driver: Tool = Tool()
     """`version` is the branch, 580 by default, `url` the folder of NVIDIA's repositories, and
     `sha256` that of their keyring package."""
@@ -236,10 +223,12 @@ class Stack(Section):
     presets: dict[Name, Engine] = {}
     """Engine settings by name, for an engine's `preset`."""
     clients: Annotated[Names, Field(min_length=1)] = ["default"]
-    """Each gets an API key."""
-    allow_from: Annotated[list[Source], Field(min_length=1), listed(Source, by_commas)] = ["self"]
-    """Who may reach SSH through a cloud's firewall: addresses, networks, and `self` for yours.
-    Under `CI` it must be written."""
+    """Each gets an API key, and a tunnel key, a certificate or a WireGuard peer where used."""
+    allow_from: Sources = ["self"]
+    """Who may reach SSH through a cloud's firewall, and the endpoints unless a group says
+    otherwise: addresses, networks, and `self` for yours. Under `CI` it must be written."""
+    mirror: Mirror = Mirror()
+    """Where nodes download from."""
     max_usd_per_hour: Price | None = None
     """Nothing is rented that would take the whole stack above this."""
     secrets: dict[Name, Secret] = Field({}, repr=False)
@@ -251,5 +240,9 @@ class Stack(Section):
     """`HYPERSTACK_API_KEY` wins over it."""
     vast_api_key: Secret | None = Field(None, repr=False)
     """`VAST_API_KEY` wins over it. Without either, the key file of the `vastai` command is read."""
+    ca_certificate: Text | None = None
+    """With `ca_key`, an authority of your own in place of the stack's. PEM, with any above it."""
+    ca_key: Secret | None = Field(None, repr=False)
+    """Its private key, as PEM without a passphrase. It never reaches a node."""
     tools: Tools = Tools()
     """The helper programs on a node."""

@@ -37,6 +37,14 @@ def _by_variable(value: Any) -> Any:
     return {str(name).upper().replace("-", "_").replace(".", "_"): name for name in value}
 
 
+NamedSecrets = Annotated[
+    dict[VariableName, Name],
+    BeforeValidator(
+        _by_variable, json_schema_input_type=dict[VariableName, Name] | list[str] | str
+    ),
+]
+
+
 class Step(Section):
     """A step of your own: a shell script alone, or a mapping with `run`, `python` or `upload`."""
 
@@ -56,12 +64,7 @@ class Step(Section):
     """Run as root."""
     env: Environment = {}
     """Environment variables."""
-    secrets: Annotated[
-        dict[VariableName, Name],
-        BeforeValidator(
-            _by_variable, json_schema_input_type=dict[VariableName, Name] | list[str] | str
-        ),
-    ] = {}
+    secrets: NamedSecrets = {}
     """Names in `gpunode:secrets`, given as variables in capitals; or variable: secret's name."""
     after: Names = []
     """Steps and engines that come first."""

@@ -91,6 +91,19 @@ def test_what_never_goes_stays_in_the_state(hyperstack):
     assert (list(first.state), list(second.state)) == (["volume"], ["claim"])
 
 
+def test_a_modes_port_is_open_from_the_start_and_closed_with_the_mode(hyperstack):
+    def ports():
+        found = hyperstack.machines()[0]["security_rules"]
+        return {(r["protocol"], r["port_range_min"]) for r in found if r["direction"] == "ingress"}
+
+    made = node({"access": "wireguard"}).up()
+    assert ports() == {("tcp", 22), ("udp", 51820)}
+    assert not any("sg-rules" in call for call in hyperstack.changes())
+    made.rental = node().rental
+    made.up()
+    assert ports() == {("tcp", 22)}
+
+
 def test_a_machine_behind_the_wrong_rule_is_not_made_again(hyperstack):
     hyperstack.operator = "198.51.100.1"
     with pytest.raises(CloudError, match=r"allow_from has your address.*is still there"):

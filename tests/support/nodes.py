@@ -34,6 +34,7 @@ class Node:
             key: value for key, value in (MACHINES[provider] | keys).items() if value is not None
         }
         planned = plan({"chat": {"machine": machine, **(group or {})}}, **(stack or {}))
+        planned = planned.located(lambda: "203.0.113.7/32")
         self.rental = (
             (informed(planned) if stack and "environment" in stack else planned).nodes[index].rental
         )
@@ -48,6 +49,7 @@ class Node:
             return inputs | rental.volume.model_dump()
         if kind == "firewall":
             more = {"instance": self.machine["instance"], "allow_from": self.allow_from}
+            more |= {"opened": rental.opened} if rental.opened else {}
             peers = {"peers": True} if rental.in_cluster else {}
             return inputs | more | peers | {"condition": "in place"}
         inputs["token"] = node_token(self.stack_token, rental.node)

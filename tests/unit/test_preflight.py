@@ -37,6 +37,8 @@ FACTS = {
     "gpus": [L40S],
     "gpu_error": None,
     "unreachable": {"first": None, "second": None},
+    "proxy_problem": None,
+    "control_planes": [],
     **free(50, 50),
 }
 

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from gpunode.clouds import operator_address
 from gpunode.errors import GpunodeError
+from gpunode.plan.access import with_operator
 from gpunode.plan.rental import Order, dollars, node_token, read_label
 from gpunode.spec.problems import SpecError
 from tests.support.nodes import MACHINES
@@ -77,10 +78,13 @@ def test_look_up_services_are_tried_in_turn_and_a_failure_opens_nothing(download
     downloads.files |= answers
     urls = [NOWHERE, *(downloads.url + path for path in answers)]
     monkeypatch.setenv("GPUNODE_IP_LOOKUP_URL", ",".join(urls))
-    assert operator_address.resolved(["self", "10.0.0.0/8"]) == ["10.0.0.0/8", "203.0.113.7/32"]
+    assert with_operator(["self", "10.0.0.0/8"], operator_address.look_up) == [
+        "10.0.0.0/8",
+        "203.0.113.7/32",
+    ]
     monkeypatch.setenv("GPUNODE_IP_LOOKUP_URL", ",".join(urls[:-1]))
     with pytest.raises(GpunodeError, match="as in gpunode:allow_from"):
-        operator_address.resolved(["self"])
+        operator_address.look_up()
 
 
 def test_dollars():

@@ -13,7 +13,7 @@ from gpunode.node.engines.base import Engine
 from gpunode.node.engines.ollama_store import Store
 from gpunode.node.errors import SourceUnavailable, StepError
 from gpunode.node.model_files import source_id
-from gpunode.node.ollama_names import same_name
+from gpunode.node.ollama_names import in_a_mirror, same_name
 from gpunode.node.releases import Release, for_architecture
 from gpunode.node.services import Service
 
@@ -63,7 +63,7 @@ class Ollama(Engine):
                 for blob in store.damaged(self._manifest(model)):
                     blob.unlink(missing_ok=True)
                 if digests is None:
-                    self.ledger.update(model, manifest=staging.pull(model["ollama"]))
+                    self.ledger.update(model, manifest=staging.pull(self._origin(model)))
                     continue
                 folder = self.download_folder(source_id(model))
                 sources = [f"sha256:{digest}" for digest in digests.values()]
@@ -74,6 +74,9 @@ class Ollama(Engine):
                     known = [entry.get("manifest") for entry in self.ledger.read().values()]
                     store.delete_unused(map(store.blob, sources), known)
                 files.remove(folder)
+
+    def _origin(self, model: Json) -> str:
+        return in_a_mirror(model["ollama"], self.job.context.get("mirror", {}).get("ollama"))
 
     def _fetch(self, model: Json) -> dict[str, str]:
         folder = self.download_folder(source_id(model))

@@ -11,9 +11,9 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpunode.node import files, processes
+from gpunode.node import accounts, files, processes
 from gpunode.node.job import Job
-from gpunode.node.layout import Layout
+from gpunode.node.layout import ENGINE_USER, Layout
 
 
 @dataclass
@@ -26,10 +26,12 @@ class Service:
     needs_tmp: bool = False
     locks_memory: bool = False
     container: str | None = None  # its name. The command is then Docker's, and runs as root
+    user: str = ENGINE_USER  # where we have root. Any other has `folder` for its home
+    binds_low_ports: bool = False
 
 
 def launch_script(layout: Layout, service: Service) -> str:
-    home = str(layout.engine_home)
+    home = str(layout.engine_home if service.user == ENGINE_USER else service.folder)
     mark = shlex.quote(f"{processes.MARK}={processes.mark(layout, service.name)}")
     # Docker's command must not read settings that the engines' user can write.
     env = {"HOME": "/root"} if service.container else {"HOME": home, "TMPDIR": home, **service.env}
@@ -62,11 +64,10 @@ class Manager(abc.ABC):
     def names(self) -> list[str]:
         return [path.name for path in files.children(self.layout.services) if path.is_dir()]
 
-    def write_private(self, path: Path, text: str) -> bool:
+    def write_private(self, path: Path, text: str, user: str = ENGINE_USER) -> bool:
         """Write a file that the service can read but not change, and others cannot read."""
-        account = self.layout.engine_account()
-        if account:
-            return files.write(path, text, 0o640, (0, account.pw_gid))
+        if owner := accounts.owner(self.layout, user):
+            return files.write(path, text, 0o640, (0, owner[1]))
         return files.write(path, text, 0o600)
 
     def converge(self, job: Job, service: Service) -> bool:
@@ -75,7 +76,7 @@ class Manager(abc.ABC):
         # The mark outlives a run that is cut off between the writing and the restart.
         started = self.folder(service.name) / "started"
         wanted = files.fingerprint([*texts.values(), files.stamp(Path(service.command[0]))])
-        changed = [self.write_private(path, text) for path, text in texts.items()]
+        changed = [self.write_private(path, text, service.user) for path, text in texts.items()]
         changed.append(self.register(job, service))
         if not any(changed) and self.pid(service.name) and not files.write(started, wanted):
             return False
@@ -84,6 +85,9 @@ class Manager(abc.ABC):
         self.restart(job, service.name)
         files.write(started, wanted)
         return True
+
+    def has_died(self, name: str, pid: int | None) -> bool:
+        return pid is None or self.pid(name) != pid
 
     def remove(self, job: Job, name: str) -> None:
         self.unregister(job, name)

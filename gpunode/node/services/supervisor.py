@@ -12,10 +12,9 @@ import xmlrpc.client
 from pathlib import Path
 from typing import Any
 
-from gpunode.node import files, processes, tools
+from gpunode.node import files, processes, reach, tools
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job
-from gpunode.node.layout import ENGINE_USER
 from gpunode.node.services import boot
 from gpunode.node.services.base import Manager, Service
 
@@ -100,7 +99,9 @@ class Supervisor(Manager):
         boot.add(job, self._start_script)
         if self._call("getPID") is None:
             mark = {processes.MARK: processes.mark(self.layout, "supervisord")}
-            job.run(["/bin/sh", self._start_script], "supervisord did not start", env=mark)
+            # The proxy is for downloads, and services would not have it after a reboot.
+            env = dict.fromkeys(reach.proxy_variables(job.context.get("mirror", {})), "") | mark
+            job.run(["/bin/sh", self._start_script], "supervisord did not start", env=env)
             if not processes.wait_until(lambda: self._call("getPID"), 30):
                 raise StepError(f"supervisord did not start; see {self.layout.services}")
 
@@ -109,7 +110,7 @@ class Supervisor(Manager):
         lines = [
             f"[program:{name}]",
             f"command=/bin/sh {name}/start.sh",
-            *([f"user={ENGINE_USER}"] if self.layout.privileged else []),
+            *([f"user={service.user}"] if self.layout.privileged else []),
             "autorestart=true",
             "startsecs=1",
             "startretries=1000000",  # or one bad spell would keep it down for good

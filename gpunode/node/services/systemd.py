@@ -7,7 +7,6 @@ from pathlib import Path
 
 from gpunode.node import files
 from gpunode.node.job import Job, output_of
-from gpunode.node.layout import ENGINE_USER
 from gpunode.node.services.base import Manager, Service
 
 _CURSOR = "-- cursor: "
@@ -30,12 +29,15 @@ class Systemd(Manager):
 
     def _text(self, service: Service) -> str:
         folders = " ".join(quote_path(p) for p in (self.layout.engine_home, service.folder) if p)
-        user, docker, more = ENGINE_USER, "", ""
+        user, docker, more = service.user, "", ""
         if service.container:
             user, docker = "root", " docker.service"
             more = f"ExecStopPost=-docker rm --force {service.container}\n"
         more += "PrivateTmp=yes\n" * service.needs_tmp
         more += "LimitMEMLOCK=infinity\n" * service.locks_memory
+        more += "AmbientCapabilities=CAP_NET_BIND_SERVICE\n" * service.binds_low_ports
+        confined = f"NoNewPrivileges=yes\nProtectSystem=strict\nReadWritePaths={folders}\n"
+        more = more if service.user == "root" else confined + more
         return f"""\
 # Written by gpunode. `pulumi up` undoes changes.
 [Unit]
@@ -51,9 +53,6 @@ SyslogIdentifier=gpunode-{service.name}
 Restart=always
 RestartSec=2
 TimeoutStopSec=15
-NoNewPrivileges=yes
-ProtectSystem=strict
-ReadWritePaths={folders}
 {more}
 [Install]
 WantedBy=multi-user.target

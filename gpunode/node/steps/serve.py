@@ -17,11 +17,7 @@ _ROLLBACK_SECONDS = 1800  # a large model loads for a long time
 
 def check(job: Job) -> list[str]:
     endpoint, memory = Endpoint(job, job.params), job.remembered
-    drift = [
-        f"{path} is missing or was changed"
-        for path, digest in memory["files"].items()
-        if files.checksum_if_present(Path(path)) != digest
-    ]
+    drift = files.differing(memory["files"])
     for name in endpoint.services:
         drift += endpoint.manager.problems(name)
     if not drift and not endpoint.is_worker:
@@ -65,16 +61,15 @@ def apply(job: Job) -> Json:
         raise StepError(f"{problem}. {outcome}", log) from error
     untested.unlink()
     _log_mark(job).unlink(missing_ok=True)
-    job.memory["files"] = {str(path): files.checksum(path) for path in endpoint.watched_files()}
+    job.memory["files"] = files.checksums(endpoint.watched_files())
     endpoint.engine.prune()
     return {"tests": figures}
 
 
 def _pause_leaving_engines(job: Job, manager: services.Manager) -> list[str]:
     """Pulumi deletes last, and until then they would hold the GPU, and perhaps our port."""
-    others = [
-        name for name in manager.names() if name.partition(".")[2] not in job.context["engines"]
-    ]
+    serving = [name for name in manager.names() if name.startswith(("engine.", "proxy."))]
+    others = [name for name in serving if name.partition(".")[2] not in job.context["engines"]]
     leaving = list(filter(manager.pid, others))
     for name in leaving:
         job.note(f"stopping {name}, which left the stack file")

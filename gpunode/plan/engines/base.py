@@ -80,6 +80,10 @@ class EngineRules(abc.ABC):
         for name in sorted(engine.env.keys() & self.RESERVED_ENV):
             yield ["env", name], f"cannot be set; {self.RESERVED_ENV[name]}"
 
+    def metrics_arguments(self, engine: Engine) -> list[str] | None:
+        """What makes it serve `/metrics`, or None if nothing does."""
+        return None
+
     def build(self, engine: Engine) -> Build:
         if isinstance(engine.install, Installed):
             return Build("", 0)

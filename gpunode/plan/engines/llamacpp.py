@@ -62,6 +62,10 @@ class LlamaCpp(EngineRules):
         if not engine.all_models:
             yield ["model"], "is missing; llama.cpp needs a model to start"
 
+    def metrics_arguments(self, engine: Engine) -> list[str] | None:
+        # With several models a scrape would load each in turn.
+        return ["--metrics"] if len(engine.all_models) == 1 else None
+
     def settings(self, method: str, version: str, cuda: bool) -> Json:
         number = re.fullmatch(r"b?(\d{1,6})", version)
         if method == "conda":

@@ -87,4 +87,5 @@ class Ollama(EngineRules):
             if "ollama" in model:
                 name = _parsed(model["ollama"])
                 registry = f"{name['scheme'] or 'https'}://{name['host'] or _REGISTRY}"
-                yield Source(what="models", places=[registry])
+                mirror = setting.mirror.ollama if name["host"] in (None, _REGISTRY) else None
+                yield Source(what="models", places=[mirror or registry])

@@ -29,6 +29,7 @@ def _instead(key: str, *flags: str) -> dict[str, str]:
 class TorchServer(EngineRules):
     NAME: ClassVar[str]
     IMAGE: ClassVar[str]
+    METRICS_ARGUMENTS: ClassVar[tuple[str, ...]] = ()
     FORMAT = "folder"
     TAKES_A_SHARE = True
     USUAL_INSTALL = "auto"
@@ -92,6 +93,9 @@ class TorchServer(EngineRules):
         settings = self.settings(method, version, engine.device == "gpu")
         return {"method": method, **settings, **({"image": engine.image} if engine.image else {})}
 
+    def metrics_arguments(self, engine: Engine) -> list[str] | None:
+        return list(self.METRICS_ARGUMENTS)
+
     def settings(self, method: str, version: str, cuda: bool) -> Json:
         return {
             "package": f"{self.NAME}=={version}",
@@ -129,3 +133,4 @@ class Sglang(TorchServer):
     BUILDS: ClassVar = _builds("0.5.23", "2.34")
     ROUTES = (*TorchServer.ROUTES, "POST /generate")
     VERSION_ARGUMENTS = ("version",)
+    METRICS_ARGUMENTS = ("--enable-metrics",)

@@ -1,0 +1,100 @@
+"""A stack's keys, certificates and WireGuard addresses. Each is made when something needs it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import pulumi
+
+from components.settled import settled_now
+from dynamic_providers.addresses import Addresses
+from gpunode.node import files
+from gpunode.plan import wireguard
+from gpunode.plan.fleet import FleetPlan
+from gpunode.remote import derived_keys
+from gpunode.remote.keys import KeyPair
+
+if TYPE_CHECKING:
+    from dynamic_providers.authority import Authority
+    from dynamic_providers.certificate import Certificate, Kind
+
+
+def public(pair: pulumi.Output[KeyPair]) -> pulumi.Output[str]:
+    return pulumi.Output.unsecret(pair.apply(lambda keys: keys.public))
+
+
+class Keyring:
+    def __init__(
+        self,
+        name: str,
+        plan: FleetPlan,
+        private_key: pulumi.Output[str],
+        api_keys: Mapping[str, pulumi.Output[str]],
+        parent: pulumi.Resource,
+    ) -> None:
+        self._name, self._plan, self._private_key = name, plan, private_key
+        self._inside = pulumi.ResourceOptions(parent=parent)
+        self.api_keys = api_keys
+        self.authority_certificate: pulumi.Input[str] = ""  # until one is needed
+
+    def _derived(
+        self, derive: Callable[[str, str], KeyPair], source: pulumi.Input[str]
+    ) -> pulumi.Output[KeyPair]:
+        return pulumi.Output.all(self._private_key, source).apply(lambda both: derive(*both))
+
+    @functools.cached_property
+    def tunnel_keys(self) -> dict[str, pulumi.Output[str]]:
+        derive = derived_keys.tunnel
+        return {client: public(self._derived(derive, key)) for client, key in self.api_keys.items()}
+
+    @functools.cached_property
+    def wireguard_clients(self) -> dict[str, pulumi.Output[KeyPair]]:
+        derive = derived_keys.wireguard_client
+        return {client: self._derived(derive, key) for client, key in self.api_keys.items()}
+
+    def wireguard_node(self, node: str) -> pulumi.Output[KeyPair]:
+        return self._derived(derived_keys.wireguard_node, node)
+
+    @functools.cached_property
+    def addresses(self) -> dict[str, str]:
+        nodes, salt = (
+            wireguard.nodes_of(self._plan.nodes),
+            f"{pulumi.get_project()}/{pulumi.get_stack()}",
+        )
+        subnet, names = str(nodes[0].needs.subnet), wireguard.members(nodes, self._plan.clients)
+        stored = Addresses(f"{self._name}/addresses", subnet, names, salt, self._inside)
+        # A preview of a change knows none. They are these, unless two names have ever met.
+        return settled_now(stored.addresses) or wireguard.allot(subnet, names, salt, {})
+
+    @functools.cached_property
+    def _authority(self) -> "Authority":
+        from dynamic_providers.authority import Authority  # X.509 is slow to import
+
+        made = Authority(f"{self._name}/authority", self._plan.authority, self._inside)
+        self.authority_certificate = made.certificate
+        return made
+
+    def certificate(
+        self,
+        kind: "Kind",
+        name: str,
+        names: list[pulumi.Input[str]],
+        holder: pulumi.Input[str],
+        parent: pulumi.Resource | None,
+    ) -> "Certificate":
+        from dynamic_providers.certificate import Certificate
+
+        options = pulumi.ResourceOptions(parent=parent)
+        return Certificate(kind, name, self._authority, names, holder, options)
+
+    @functools.cached_property
+    def client_certificates(self) -> dict[str, "Certificate"]:
+        if not any(node.exposure.mutual_tls and node.exposure.port for node in self._plan.nodes):
+            return {}
+        holders = {
+            c: pulumi.Output.unsecret(k.apply(files.fingerprint)) for c, k in self.api_keys.items()
+        }
+        return {
+            client: self.certificate("client", client, [client], holder, self._inside.parent)
+            for client, holder in holders.items()
+        }

@@ -1,0 +1,252 @@
+"""One of the user's agents: its program and files, its checks, its service, and its joining."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpunode.node import Json, accounts, files, joining, services
+from gpunode.node.agent_files import AgentFiles
+from gpunode.node.agent_output import Output
+from gpunode.node.errors import NeedsFiles, StepError, Stopped
+from gpunode.node.job import Finished, Job
+
+INTERRUPTIBLE = True
+_SETTLING_SECONDS = 3  # a program that ends within them has not started
+_SCRIPT_SECONDS = 120
+
+
+class _Late(StepError):
+    """The agent is left running, since it may yet join."""
+
+
+def _place(job: Job) -> AgentFiles:
+    return AgentFiles(str(job.layout.root), job.params["name"])
+
+
+def _user(job: Job) -> str:
+    return "root" if job.params.get("sudo") else accounts.AGENT
+
+
+def _environment(job: Job) -> dict[str, str]:
+    return {"HOME": str(_place(job).data), **job.params["env"], **job.secrets["env"]}
+
+
+def _wanted_files(job: Job) -> dict[Path, tuple[str, int]]:
+    place, params = _place(job), job.params
+    wanted = {
+        Path(place.folder, name): (
+            job.secrets["files"].get(name) or file.get("text", ""),
+            int(file["mode"], 8),
+        )
+        for name, file in params["files"].items()
+    }
+    if "certificate" in params:
+        wanted[Path(place.certificate)] = (params["certificate"], 0o644)
+        wanted[Path(place.key)] = (job.secrets["key"], 0o600)
+    if params.get("authority"):
+        wanted[Path(place.authority)] = (params["authority"], 0o644)
+    return wanted
+
+
+def check(job: Job) -> list[str]:
+    drift = files.differing(job.remembered["files"])
+    for path, (_, mode) in _wanted_files(job).items():
+        if path.exists() and path.stat().st_mode & 0o7777 != mode:
+            drift.append(f"{path} has another mode")
+    return drift + services.manager(job.layout).problems(job.name)
+
+
+def _upload(job: Job) -> Path | None:
+    """The program in the inbox, unless the one in place is right."""
+    binary, program = job.params["binary"], Path(_place(job).program)
+    is_same = job.record.get("params", {}).get("binary") == binary
+    known = job.remembered.get("files", {}).get(str(program))
+    if "path" in binary or (is_same and known and files.checksum_if_present(program) == known):
+        return None
+    upload = job.layout.inbox / f"{job.name}-{files.fingerprint(binary)}-{platform.machine()}"
+    if not upload.exists():
+        raise NeedsFiles([upload.name])
+    return upload
+
+
+def _program(job: Job) -> str:
+    if not (path := job.params["binary"].get("path")):
+        return str(_place(job).program)
+    if not (found := shutil.which(Path(path).expanduser())):
+        raise StepError(f"{path} is no program on the node; correct binary.path")
+    return os.path.abspath(found)
+
+
+@contextlib.contextmanager
+def _undone_on_failure(paths: list[Path]) -> Iterator[None]:
+    """The agent that runs must not find settings that failed their checks at its next start."""
+    copies = {path: path.with_name(f".gpunode-before-{path.name}") for path in paths}
+    for path, copy in copies.items():
+        copy.unlink(missing_ok=True)
+        if path.exists():
+            os.link(path, copy, follow_symlinks=False)
+    try:
+        yield
+    except BaseException:
+        for path, copy in copies.items():
+            if os.path.lexists(copy):
+                os.replace(copy, path)
+            else:
+                path.unlink(missing_ok=True)
+        raise
+    finally:
+        for copy in copies.values():
+            copy.unlink(missing_ok=True)
+
+
+def _script(job: Job, text: str, logged: bool) -> Finished:
+    # In a variable, since a command line is public.
+    shell = [bash, "-eo", "pipefail"] if (bash := shutil.which("bash")) else ["sh", "-e"]
+    env = {**_environment(job), "GPUNODE_SCRIPT": text, "GPUNODE_BINARY": _program(job)}
+    account = accounts.find(_user(job)) if job.layout.privileged else None
+    runner = job if logged else Job(job.layout, job.name, {}, job.secrets, {}, {})
+    # An answer is put on one line, and without the script's complaints.
+    start = 'eval "$GPUNODE_SCRIPT"' + ("" if logged else " 2>/dev/null | tr '\\r\\n' '  '")
+    try:
+        return runner.attempt(
+            [*shell, "-c", start],
+            env=env,
+            account=account,
+            cwd=Path(_place(job).data),
+            timeout=_SCRIPT_SECONDS,
+        )
+    except Stopped:
+        raise
+    except StepError as error:
+        return Finished(124, [str(error)])
+
+
+def _verify(job: Job) -> None:
+    for number, text in enumerate(job.params.get("verify", ()), 1):
+        status, tail = _script(job, text, logged=True)
+        if status:
+            shown = text.strip().partition("\n")[0][:80]
+            raise StepError(
+                f"its check {number} ({shown}) failed with status {status}, so it was not "
+                f"{'restarted' if job.record else 'started'}; mend its files or verify",
+                tail,
+            )
+
+
+def _created(job: Job) -> Path:
+    """The list of the files that were not there before us. Only those are ever removed."""
+    return job.layout.steps / job.name / "created.json"
+
+
+def _keep_only(job: Job, kept: set[str]) -> None:
+    created = set(files.read_json(_created(job)).get("paths", ()))
+    for name in created - kept:
+        Path(name).unlink(missing_ok=True)
+    files.write_json(_created(job), {"paths": sorted(created & kept)})
+
+
+def _put_in_place(job: Job, upload: Path | None) -> bool:
+    """Says whether anything changed."""
+    wanted, program = _wanted_files(job), Path(_place(job).program)
+    owner = accounts.owner(job.layout, _user(job))
+    new = [str(path) for path in wanted if not path.exists()]
+    files.write_json(
+        _created(job), {"paths": files.read_json(_created(job)).get("paths", []) + new}
+    )
+    with _undone_on_failure([*wanted, *([program] if upload else [])]):
+        if upload:
+            program.parent.mkdir(parents=True, exist_ok=True)
+            upload.chmod(0o755)
+            os.replace(upload, program)
+        changed = [files.write(path, text, mode, owner) for path, (text, mode) in wanted.items()]
+        _verify(job)
+    _keep_only(job, set(map(str, wanted)))
+    return bool(upload) or any(changed)
+
+
+def _member(job: Job) -> joining.Member:
+    join, reasons = job.params["join"], []
+    if "run" in join:
+        status, tail = _script(job, join["run"], logged=False)
+        if status:
+            raise joining.NotYet(f"join.run ends with status {status}")
+        return joining.read_answer("\n".join(tail), join)
+    for url in job.params["join_urls"]:
+        try:
+            token = job.secrets["env"].get("JOIN_TOKEN")
+            return joining.read_answer(joining.ask(url, _place(job), job.params, token), join)
+        except joining.NotYet as reason:
+            reasons.append(str(reason))
+    raise joining.NotYet("; ".join(reasons))
+
+
+def _await_joining(job: Job, manager: services.Manager, output: Output) -> str | None:
+    pid, started, node = manager.pid(job.name), time.monotonic(), job.params["node"]
+    while True:
+        time.sleep(0.5)
+        member, why, waited = None, "", time.monotonic() - started
+        try:
+            member = _member(job) if "join" in job.params else None
+        except joining.NotYet as reason:
+            why = str(reason)
+        if manager.has_died(job.name, pid):
+            raise StepError("it ended after its start; mend its command or files", output.pass_on())
+        if member and member.name != node:
+            raise StepError(
+                f"it joined as {member.name[:100]!r}, and this node is {node}, so it is stopped; "
+                "give it {{ node }} as its name, and remove the other from the control plane",
+                output.pass_on(),
+            )
+        tail = output.pass_on()
+        if not why and waited >= _SETTLING_SECONDS:
+            return member.id if member else None
+        if why and waited > job.context["join"]:
+            raise _Late(
+                f"it runs, and has not joined after {waited:.0f} s ({why}); "
+                "check its token and the control plane, or raise timeouts.join",
+                tail,
+            )
+        job.progress(f"waiting for it to join ({waited:.0f} s){f': {why}' if why else ''}")
+
+
+def apply(job: Job) -> Json:
+    place, manager, user = _place(job), services.manager(job.layout), _user(job)
+    upload = _upload(job)
+    accounts.ensure(job, user)
+    data = accounts.private_folder(job.layout, Path(place.data), user)
+    Path(place.folder).mkdir(exist_ok=True)
+    has_changed = _put_in_place(job, upload)
+    command = [_program(job), *job.params["arguments"]]
+    # A change in this file restarts it, also after a run that was cut off.
+    read = {
+        manager.folder(job.name) / "files": files.fingerprint(sorted(_wanted_files(job).values()))
+    }
+    service = services.Service(job.name, command, _environment(job), data, read, True, user=user)
+    output = Output(job)
+    if not manager.converge(job, service) and has_changed:
+        manager.restart(job, job.name)
+    try:
+        joined = _await_joining(job, manager, output)
+    except (_Late, Stopped):
+        raise
+    except StepError:
+        manager.unregister(job, job.name)
+        raise
+    watched = [*_wanted_files(job), manager.script(job.name), manager.definition(job.name)]
+    watched += [] if "path" in job.params["binary"] else [Path(place.program)]
+    job.memory["files"] = files.checksums(watched)
+    if joined:
+        job.sink("result", job.mask(f"{job.params['name']} has joined, with the id {joined}"))
+    return {"id": joined and job.mask(joined)}
+
+
+def remove(job: Job) -> None:
+    services.manager(job.layout).remove(job, job.name)
+    _keep_only(job, set())
+    files.remove(Path(_place(job).top))

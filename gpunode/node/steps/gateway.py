@@ -1,0 +1,87 @@
+"""Runs the gateway, and sees that it has its certificate."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gpunode.node import (
+    Json,
+    accounts,
+    caddy,
+    files,
+    gateway,
+    network,
+    processes,
+    proxy,
+    reach,
+    services,
+)
+from gpunode.node.errors import StepError
+from gpunode.node.job import Job
+
+INTERRUPTIBLE = True
+_NAME = "gateway"
+_ISSUING_SECONDS = 120
+
+
+def _has_certificate(params: Json) -> bool:
+    domain = params.get("acme", {}).get("domain")
+    found = reach.look_at("127.0.0.1", params["port"], has_tls=True, name=domain)
+    return "certificate" in found
+
+
+def check(job: Job) -> list[str]:
+    drift = files.differing(job.remembered["files"]) + services.manager(job.layout).problems(_NAME)
+    if not drift and proxy.running_revision(job.params["inner_port"]) != job.remembered["revision"]:
+        drift.append("the gateway runs with other settings")
+    if network.admitted(job.params) != job.remembered["admitted"]:
+        drift.append("the way to a control plane has changed")
+    return drift
+
+
+def _await_certificate(job: Job, manager: services.Manager, log_start: str | None) -> None:
+    domain, complaints = job.params["acme"]["domain"], list[str]()
+
+    def is_settled() -> bool:
+        job.progress(f"waiting for the certificate of {domain}")
+        lines = manager.log(_NAME, log_start, 200)[0]
+        complaints[:] = [line for line in lines if "could not get certificate" in line]
+        return bool(complaints) or _has_certificate(job.params)
+
+    processes.wait_until(is_settled, _ISSUING_SECONDS)
+    if not _has_certificate(job.params):
+        manager.pause(_NAME)  # so that it does not use up the authority's patience
+        raise StepError(
+            f"the authority gave no certificate for {domain}; point that name at "
+            f"{job.params['points_at']}, see that port 80 there is free, and run pulumi up again",
+            complaints[-1:],
+        )
+
+
+def apply(job: Job) -> Json:
+    params, manager = job.params, services.manager(job.layout)
+    accounts.ensure(job, accounts.GATEWAY)
+    home = accounts.home(job.layout, accounts.GATEWAY)
+    service = services.Service(
+        _NAME,
+        [],
+        folder=accounts.private_folder(job.layout, home, accounts.GATEWAY),
+        user=accounts.GATEWAY,
+        binds_low_ports="acme" in params or params.get("port", 1024) < 1024,
+    )
+    admitted = network.admitted(params)
+    text, revision = gateway.configuration(params, job.secrets, admitted)
+    log_start = manager.log(_NAME, None, 1)[1]
+    caddy.converge(job, service, params["caddy"], text, revision, params["inner_port"])
+    if "acme" in params:
+        _await_certificate(job, manager, log_start)
+    elif gateway.has_tls(params) and not _has_certificate(params):
+        raise StepError("the gateway shows no certificate", manager.log(_NAME, log_start, 15)[0])
+    watched: list[Path] = [manager.script(_NAME), manager.definition(_NAME)]
+    watched.append(caddy.configuration_file(manager, _NAME))
+    job.memory = {"revision": revision, "admitted": admitted, "files": files.checksums(watched)}
+    return {}
+
+
+def remove(job: Job) -> None:
+    services.manager(job.layout).remove(job, _NAME)

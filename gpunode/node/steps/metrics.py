@@ -1,0 +1,79 @@
+"""Prometheus' node exporter, on loopback. A node serves without it, so a failure only warns."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gpunode.node import Json, accounts, facts, files, loopback, processes, services, tools
+from gpunode.node.errors import StepError, Stopped
+from gpunode.node.explain import run_once
+from gpunode.node.job import Job
+from gpunode.node.releases import Release, for_architecture
+
+INTERRUPTIBLE = True
+_NAME = "node-exporter"
+
+
+def _answers(job: Job) -> bool:
+    try:
+        with loopback.request(job.params["port"], "/metrics", timeout=20) as response:
+            return b"node_exporter_build_info" in response.read()
+    except loopback.NoAnswer:
+        return False
+
+
+def _folder(job: Job) -> Path:
+    return job.layout.tools / f"{_NAME}-{files.fingerprint(job.params['exporter'])}"
+
+
+def _install(job: Job) -> Path:
+    settings = job.params["exporter"]
+    version, binary = settings["version"], _folder(job) / "node_exporter"
+    name = f"node_exporter-{version}.linux-{for_architecture('amd64', 'arm64')}.tar.gz"
+    release = Release(job, "prometheus/node_exporter", f"v{version}", settings)
+    tools.unpack_release(job, release.fetch(name, "sha256sums.txt"), binary.parent, strip=1)
+    run_once(job, [binary, "--version"])
+    return binary
+
+
+def check(job: Job) -> list[str]:
+    manager = services.manager(job.layout)
+    if _NAME in manager.names():
+        return manager.problems(_NAME)
+    return [] if _answers(job) else ["no node exporter runs"]
+
+
+def _start(job: Job, manager: services.Manager) -> None:
+    port = job.params["port"]
+    if not manager.pid(_NAME) and facts.is_taken(port):
+        raise StepError(f"another program has its port {port}")
+    binary = tools.ensure(job, _folder(job), lambda: _install(job))
+    accounts.ensure(job, accounts.GATEWAY)
+    home = accounts.home(job.layout, accounts.GATEWAY)
+    accounts.private_folder(job.layout, home, accounts.GATEWAY)
+    command = [str(binary), f"--web.listen-address=127.0.0.1:{port}"]
+    manager.converge(job, services.Service(_NAME, command, folder=home, user=accounts.GATEWAY))
+    if not processes.wait_until(lambda: _answers(job), 30):
+        raise StepError("it does not answer; see gpunode logs")
+
+
+def apply(job: Job) -> Json:
+    manager = services.manager(job.layout)
+    if not manager.pid(_NAME) and _answers(job):
+        job.note("a node exporter runs already, and is kept")
+        remove(job)
+        return {"exporter": "kept"}
+    try:
+        _start(job, manager)
+    except Stopped:
+        raise
+    except StepError as error:
+        remove(job)
+        job.warn(f"the node exporter could not be set up: {error}; the next up tries again")
+        return {"exporter": "missing"}
+    return {"exporter": "installed"}
+
+
+def remove(job: Job) -> None:
+    if _NAME in (manager := services.manager(job.layout)).names():
+        manager.remove(job, _NAME)

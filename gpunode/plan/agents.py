@@ -1,0 +1,146 @@
+"""A node's agents: their steps, and what they ask of the host."""
+
+import contextlib
+from pathlib import Path
+
+from gpunode.node import Json, files
+from gpunode.plan.custom import secret_named
+from gpunode.plan.drafts import Draft
+from gpunode.plan.needs import ControlPlane
+from gpunode.plan.nodes import BASE, AgentPlan, StepPlan, endpoint_url
+from gpunode.plan.setting import GITHUB, Setting
+from gpunode.spec.agents import Agent, split_control_plane
+from gpunode.spec.problems import KeyPath, Problems
+from gpunode.spec.stack import Group, Stack
+
+JOIN_TOKEN = "JOIN_TOKEN"
+_WITH_TLS = ("https", "wss", "grpcs", "tls")
+_ELF_MACHINES = {62: "amd64", 183: "arm64"}
+
+
+def built_for(program: Path) -> str | None:
+    """`amd64`, `arm64` or another system's name. None is a script, which runs on any."""
+    with program.open("rb") as file:
+        head = file.read(20)
+    if head.startswith(b"#!"):
+        return None
+    if head.startswith(b"\x7fELF"):
+        return _ELF_MACHINES.get(int.from_bytes(head[18:], "little"), "another architecture")
+    return "another system than Linux"
+
+
+def _local(path: str, setting: Setting) -> Path:
+    return setting.folder / Path(path).expanduser()
+
+
+def host_needs(group: Group, setting: Setting) -> Json:
+    planes, architectures = [], {}
+    for agent in group.agents.values():
+        for scheme, host, port in map(split_control_plane, agent.control_planes):
+            has_tls = scheme in _WITH_TLS if scheme else agent.certificate
+            planes.append(ControlPlane(host=host, port=port, has_tls=has_tls))
+        with contextlib.suppress(OSError):  # its step reports that
+            if (file := agent.binary.file) and (found := built_for(_local(file, setting))):
+                architectures[file] = found
+    return {"control_planes": planes, "agent_architectures": architectures}
+
+
+def _binary(agent: Agent, setting: Setting, path: KeyPath, problems: Problems) -> Json:
+    """What it is, apart from where this machine finds it."""
+    binary = agent.binary
+    if not binary.file:
+        return binary.model_dump(exclude_none=True)
+    try:
+        return {"sha256": files.checksum(_local(binary.file, setting))}
+    except OSError as error:
+        problems.add([*path, "binary", "file"], f"{binary.file}: {error.strerror}; correct it")
+        return {}
+
+
+def steps(
+    draft: Draft, earlier: list[StepPlan], stack: Stack, setting: Setting, problems: Problems
+) -> list[StepPlan]:
+    """A node joins last, since its control plane may send work at once."""
+    workers = {f"serve.{name}" for name in draft.engine_names if draft.is_a_worker(name)}
+    after = tuple(step.name for step in earlier if step.name not in workers) or (BASE,)
+    found = []
+    for name, agent in draft.group.agents.items():
+        path = [*draft.path, "agents", name]
+        secrets = {
+            variable: secret_named(secret, stack, [*path, "secrets", variable], problems)
+            for variable, secret in agent.secrets.items()
+        }
+        params = agent.model_dump(include={"verify", "log_files", "sudo"}, exclude_defaults=True)
+        params |= {"name": name, "binary": _binary(agent, setting, path, problems)}
+        if join := agent.join:
+            params["join"] = join.model_dump(exclude={"url", "token"}, exclude_none=True)
+            if join.token:
+                token = secret_named(join.token, stack, [*path, "join", "token"], problems)
+                secrets[JOIN_TOKEN] = token.strip()
+        context: Json = {"join": draft.group.timeouts.join, "binary_file": agent.binary.file}
+        if setting.mirror.downloads:
+            context["instead"] = {f"{GITHUB}/": f"{setting.mirror.downloads}/"}
+        found.append(StepPlan(f"agent.{name}", "agent", params, {"env": secrets}, context, after))
+    return found
+
+
+def _read(name: str, setting: Setting, path: KeyPath, problems: Problems) -> str:
+    try:
+        return _local(name, setting).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        problems.add(path, f"{name}: {error.strerror}; correct it")
+    except UnicodeError:
+        problems.add(path, f"{name} is not text in UTF-8; save it so, or use a step's upload")
+    return ""
+
+
+def _trust(agent: Agent, setting: Setting, path: KeyPath, problems: Problems) -> str:
+    from gpunode.plan import certificates
+
+    try:
+        text = _read(agent.trust, setting, path, problems) if agent.trust else ""
+        return text and certificates.only_certificates(text)
+    except ValueError:
+        problems.add(path, f"{agent.trust} holds no PEM certificate; correct it")
+        return ""
+
+
+def _values(draft: Draft) -> Json:
+    group, host = draft.group, draft.host
+    engines = {
+        engine.name: {
+            "type": engine.spec.type,
+            "models": [model["name"] for model in engine.models],
+            "local_url": endpoint_url(draft.proxy_port(engine.name)),
+            "engine_url": endpoint_url(draft.ports[engine.name, "engine_port"]),
+        }
+        for engine in draft.engines
+        if engine.name in draft.served
+    }
+    return {
+        "node": draft.name,
+        "group": draft.group_name,
+        "role": group.role,
+        "vars": {**group.vars, **host.vars},
+        "fabrics": group.fabrics if host.fabrics is None else host.fabrics,
+        "engines": engines,
+    }
+
+
+def plans(draft: Draft, stack: Stack, setting: Setting, problems: Problems) -> dict[str, AgentPlan]:
+    found = {}
+    for name, agent in draft.group.agents.items():
+        from gpunode.plan import agent_templates  # only such stacks pay for importing Jinja
+
+        path = [*draft.path, "agents", name]
+        templates = {
+            to: file.text
+            or _read(str(file.source), setting, [*path, "files", to, "from"], problems)
+            for to, file in agent.files.items()
+        }
+        trust = _trust(agent, setting, [*path, "trust"], problems)
+        found[name] = AgentPlan(name, agent, templates, trust, _values(draft))
+        if len(draft.engines) == len(draft.engine_names):  # else an engine's problem comes first
+            for inner, text in agent_templates.problems(found[name], stack.clients):
+                problems.add([*path, *inner], text)
+    return found
