@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class Fleet(pulumi.ComponentResource):
         self, name: str, plan: FleetPlan | None = None, opts: pulumi.ResourceOptions | None = None
     ) -> None:
         with plainly():
-            plan = (plan or _plan_from_config()).located(functools.cache(_operator))
+            plan = (plan or plan_from_config()).located(functools.cache(_operator))
         super().__init__("gpunode:index:Fleet", name, None, opts)
         plan = informed(plan, self)
         for warning in plan.warnings:
@@ -115,8 +116,8 @@ def _is_a_head(node: NodePlan) -> bool:
     return bool(node.cluster and node.cluster.head == node.name)
 
 
-def _plan_from_config() -> FleetPlan:
-    values = all_keys()
+def plan_from_config(overrides: Mapping[str, str] | None = None) -> FleetPlan:
+    values = all_keys() | dict(overrides or {})
     setting = Setting(pulumi.get_project(), pulumi.get_stack(), Path.cwd(), os.environ)
     return plan_fleet(values, [key for key in values if config.is_config_secret(key)], setting)
 

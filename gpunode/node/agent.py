@@ -88,7 +88,7 @@ class Operations:
         if not ours:
             raise StepError("another stack has taken this host over; use gpunode forget")
         self.claim(layout, owner)
-        folder = runs.start_or_join(stored, step, action, run_id, self._archive, self._emit)
+        folder = runs.start_or_join(stored, step, action, run_id, self._emit)
         joined = folder.name.split("-")[1]
         self._emit({"run_id": joined})
         outcome = runs.follow(stored, folder, start if joined == run_id else 0, self._emit)

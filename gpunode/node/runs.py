@@ -32,9 +32,7 @@ def check(stored: StepFiles, step: Json) -> list[str]:
     return drift or (["its last run did not succeed"] if failed else [])
 
 
-def start_or_join(
-    stored: StepFiles, step: Json, action: str, run_id: str, archive: bytes, emit: Emit
-) -> Path:
+def start_or_join(stored: StepFiles, step: Json, action: str, run_id: str, emit: Emit) -> Path:
     """The folder of the run that does this work. Asking again with the same id starts nothing."""
     fingerprint = request_fingerprint(step)
     for turn in itertools.count():

@@ -36,7 +36,11 @@ class Section(BaseModel):
     """A mapping with a fixed set of keys."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, hide_input_in_errors=True
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        defer_build=True,
     )
 
     SHORT_FOR: ClassVar[str | None] = None  # the key that a bare value stands for

@@ -145,7 +145,7 @@ def test_a_tunnel_and_then_https_with_mutual_tls_and_metrics(stack, hosts, downl
 
 
 def test_wireguard(stack, hosts, downloads):
-    host, second, visitor, stranger = (hosts.start() for _ in range(4))
+    host, visitor, stranger = (hosts.start() for _ in range(3))
     downloads.add_makers()
     for client in (visitor, stranger):
         client.install("wireguard-tools", "wireguard-go")
@@ -175,6 +175,8 @@ def test_wireguard(stack, hosts, downloads):
     assert "Paris" in chat(visitor, former)
     assert len(ask(visitor, LONG | {"user": "x" * 50_000})[1]) > 200_000
 
+    second = stranger
+    second.run(f"ip route delete {address}; rm /etc/wireguard/*")
     groups["more"] = {"machine": hosts.machine(a=direct(second)), "access": access, "metrics": True}
     second.root.joinpath("usr/local/bin/exporter").write_bytes(
         debian.unpacked("prometheus-node-exporter").read_bytes()
@@ -201,6 +203,7 @@ def test_wireguard(stack, hosts, downloads):
         assert (open_ports(visitor, host), udp_ports(host)) == ({22}, {51820})
         if engine_pid(host) == started:
             host.reboot()
+    stranger.run(f"ip route add {address} via {host.inner_ip}")
     assert ask(stranger) == (0, "")
     host.run("nft delete table inet gpunode; ip link delete gpunode")
     repaired = stack.up()

@@ -152,6 +152,7 @@ def test_each_way_of_failing_has_its_own_error(stack, hosts, downloads, authorit
         )
 
     def error(title):
+        assert f"gpunode.Error: {title}: " in text, text
         return text.rpartition(f"gpunode.Error: {title}: ")[2].partition("\n\n")[0]
 
     assert "does not answer" in error("dead: host")

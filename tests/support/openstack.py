@@ -21,6 +21,12 @@ from tests.support.stacks import eventually
 _RIG = Path(__file__).parent.parent / "rigs" / "openstack" / "rig"
 IMAGE = "Ubuntu 24.04 LTS 64-bit GPU Driver 580"
 _DOMAIN = "123456"
+_FOLDER = assets.CACHE / f"openstack-{NET}"
+_FOLLOWED_TABLES = (
+    *("nova.instances", "nova.block_device_mapping", "cinder.volumes", "neutron.ports"),
+    *("neutron.floatingips", "neutron.securitygrouprules", "neutron.securitygroupportbindings"),
+    "neutron.portsecuritybindings",
+)
 _KINDS = ("server", "volume", "network", "router", "port", "security group", "floating ip")
 
 
@@ -32,7 +38,7 @@ def connect(clouds_file, name):
 @contextlib.contextmanager
 def control_plane():
     """Yields its clouds.yaml."""
-    folder = assets.CACHE / f"openstack-{NET}"
+    folder = _FOLDER
     with assets.alone("apt"):
         assets.run(_RIG, "install")
     assets.run(_RIG, "stop", folder)  # what a killed run left
@@ -149,11 +155,22 @@ class Project:
     # What the hypervisor, the switch and cloud-init would do, from what OpenStack has recorded.
 
     def _follow(self):
+        followed = None
         try:
-            while not self._ended.wait(1):
-                self.follow_now()
+            while not self._ended.wait(0.5):
+                if (state := (self._checksums(), self.operator, self.is_booting)) != followed:
+                    self.follow_now()
+                    followed = state
         except Exception as error:
             self._failure = error
+
+    def _checksums(self):
+        """Asking the APIs whether anything has changed would keep half a core busy."""
+        socket = f"--socket={_FOLDER}/db/socket"
+        query = f"--execute=checksum table {', '.join(_FOLLOWED_TABLES)}"
+        found = assets.run("mariadb", "--no-defaults", socket, "--user=root", query)
+        assert "NULL" not in found, found
+        return found
 
     def follow_now(self):
         with self._lock:

@@ -1,5 +1,6 @@
 """Runs one OpenStack project in one process. Each imports its code only after `prepare`."""
 
+import gc
 import os
 import sys
 import time
@@ -18,6 +19,7 @@ def manage(module, *words):
 
 def prepare(name):
     """What every service needs before its own code is imported."""
+    gc.set_threshold(100_000)  # their heaps are large, and live to the end
     if name not in ("keystone", "placement"):
         import eventlet
 
