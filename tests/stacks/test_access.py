@@ -234,7 +234,8 @@ def test_an_unconfirmed_change_of_the_firewall_undoes_itself(stack, hosts):
     limit = "type filter hook input priority 0; tcp dport 22 ct state new limit rate over 1/hour"
     host.run(f"nft 'table inet once {{ chain c {{ {limit} burst 1 packets reject; }}; }}'")
     group |= {"firewall": {"ports": 7002}, "timeouts": {"confirm": "15s"}}
-    with stack.configure({"g": group}).running("pulumi", "up", "-yf") as (process, log):
+    stack.configure({"g": group})
+    with stack.running("pulumi", "up", "-yf", "--refresh=false") as (process, log):
         eventually(lambda: "7002" in host.run("nft list table inet gpunode") or process.poll())
         assert process.wait() != 0
     assert "no fresh login confirmed the change" in log.read_text(), log.read_text()

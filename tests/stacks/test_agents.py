@@ -145,7 +145,7 @@ def test_each_way_of_failing_has_its_own_error(stack, hosts, downloads, authorit
         binaries = {"changed": agent(changed, plane), "forged": agent(forged, plane), "idle": idle}
         add("binaries", binaries, host, firewall={"ports": 7001})
         unfit = agent({"file": "for-arm"}, misnamed)
-        unfit["control_planes"] += ["http://127.0.0.1:1", "tcp://172.17.0.1:4000"]
+        unfit["control_planes"] += ["http://127.0.0.1:1", "http://172.17.0.1:4000"]
         add("unfit", {"swarm": unfit})
         text = (
             stack.configure(groups, allow_from="192.0.2.1").up("--continue-on-error", ok=False).text
