@@ -24,9 +24,8 @@ def access(needs: Needs, facts: Json) -> Verdicts:
         if ipaddress.ip_network(network).overlaps(ipaddress.ip_network(str(needs.subnet))):
             text = f"WireGuard's {needs.subnet} overlaps the host's {network}"
             verdicts.append(("fail", text, "write another access.subnet"))
-    if needs.systemd_for and not verdicts:
-        yield "ok", f"it can have {' and '.join(needs.systemd_for)}", ""
-    yield from verdicts
+    asked = " and ".join(needs.systemd_for)
+    yield from verdicts or [("ok", f"it can have {asked}" if asked else "it takes no root", "")]
 
 
 def _advice(host: str, usual: str) -> str:
@@ -52,7 +51,8 @@ def mirror_places(needs: Needs) -> dict[str, str]:
 
 
 def mirror(needs: Needs, facts: Json) -> Verdicts:
-    places = mirror_places(needs)
+    if not (places := mirror_places(needs)):
+        yield "ok", "none is used", ""
     if facts["proxy_problem"]:  # then nothing else was tried in earnest
         places = {"proxy": places["proxy"]}
     for key, place in places.items():
@@ -74,6 +74,8 @@ def control_plane_hosts(needs: Needs, operator: str | None) -> list[Json]:
 
 
 def control_planes(facts: Json) -> Verdicts:
+    if not facts["control_planes"]:
+        yield "ok", "there are none", ""
     for plane in facts["control_planes"]:
         host, place = plane["host"], f"{in_url(plane['host'])}:{plane['port']}"
         if problem := plane.get("unreachable"):
