@@ -76,7 +76,9 @@ def _tunnel_login(node: Node, private_key: str) -> Login | None:
     if connection.local_folder or _access(node) != "tunnel":
         return None
     if not (user := node.steps[BASE]["result"].get("tunnel_user")):
-        raise GpunodeError(f"{node.name} does not know the clients' keys yet; run pulumi up")
+        raise GpunodeError(
+            f"{node.name} lacks the clients' keys; run pulumi up, and mind its warnings"
+        )
     return Login(
         address=f"{user}@{in_url(node.host['facts']['address'])}:{ssh['port']}",
         private_key=private_key,
@@ -87,10 +89,16 @@ def _tunnel_login(node: Node, private_key: str) -> Login | None:
     )
 
 
+def _expect_room(profile: Profile) -> None:
+    """Only an earlier export for the same client is written over."""
+    there = files.read_json(profile.folder / FILE)
+    is_the_same = (there.get("stack"), there.get("client")) == (profile.stack, profile.client)
+    if files.children(profile.folder) and not is_the_same:
+        raise GpunodeError(f"{profile.folder} holds other files; name a new folder with --output")
+
+
 def _write(profile: Profile, more: dict[str, str]) -> None:
     folder = profile.folder
-    if files.children(folder) and not (folder / FILE).exists():
-        raise GpunodeError(f"{folder} holds other files; name a new folder with --output")
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     texts = {FILE: profile.model_dump_json(indent=2, exclude_none=True) + "\n", **more}
     for name, text in texts.items():
@@ -107,6 +115,7 @@ def export(state: State, client: str, output: Path | None) -> None:
     profile, more = _profile(state, client, lambda node: _tunnel_login(node, key)), {}
     if output:
         profile.folder = state.project.started_in / output.expanduser()
+        _expect_room(profile)
     if any(forward.login for forward in (*profile.endpoints, *profile.metrics)):
         more["tunnel_key"] = key
     if client in state.wireguard_files:  # its name becomes the interface's, of at most 15 letters

@@ -5,14 +5,15 @@ With root they log in as a user of their own. Else they are marked lines in the 
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
-from gpunode.node import accounts, files
+from gpunode.node import Json, accounts, files
 from gpunode.node.job import Job
 from gpunode.node.layout import login_account
 
 
-def user(job: Job) -> str:
+def _user(job: Job) -> str:
     return accounts.TUNNEL if job.layout.privileged else login_account().pw_name
 
 
@@ -44,10 +45,10 @@ def _lines(job: Job) -> tuple[list[bytes], list[str]]:
 
 
 def check(job: Job) -> list[str]:
-    if not (wanted := _wanted(job)):
+    if not (wanted := _wanted(job)) or "tunnel_user" not in job.record["result"]:
         return []
-    if not accounts.find(user(job)):
-        return [f"the user {user(job)} is missing"]
+    if not accounts.find(_user(job)):
+        return [f"the user {_user(job)} is missing"]
     return [] if _lines(job)[1] == wanted else [f"the clients' keys in {_file(job)} were changed"]
 
 
@@ -66,16 +67,23 @@ def _write(job: Job, ours: list[str]) -> None:
         accounts.end_logins(accounts.TUNNEL)
 
 
-def apply(job: Job) -> None:
+def apply(job: Job) -> Json:
+    """Returns the `tunnel_user`, if the keys are in place."""
     if not (wanted := _wanted(job)):
         remove(job)
-        return
+        return {}
     accounts.ensure(job, accounts.TUNNEL)
-    _write(job, wanted)
+    try:
+        _write(job, wanted)
+    except PermissionError:  # the host's administrator manages that file
+        job.warn(f"{_file(job)} cannot be written, so only you can open a tunnel to this node")
+        return {}
+    return {"tunnel_user": _user(job)}
 
 
 def remove(job: Job) -> None:
     if job.layout.privileged:
         accounts.remove(job, accounts.TUNNEL)
     else:
-        _write(job, [])
+        with contextlib.suppress(PermissionError):
+            _write(job, [])

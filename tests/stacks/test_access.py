@@ -105,6 +105,7 @@ def test_a_tunnel_and_then_https_with_mutual_tls_and_metrics(stack, hosts, downl
     assert ask(visitor, None) == ask(visitor, foreign) == ask(stranger, laptop) == (0, "")
     assert open_ports(visitor, host) == {22, 7001, 7002, 8443}
     assert open_ports(stranger, host) == {22, 7002}
+    assert "holds other files" in stack.gpunode("client", "former", "-o", laptop, ok=False)
     assert "GPUNODE_KEY_FILE" in visitors.with_a_profile(visitor, laptop, "env")
 
     state = json.loads(stack.pulumi("stack", "export", "--show-secrets"))

@@ -37,8 +37,7 @@ def apply(job: Job) -> Json:
             packages.install(job, ["ca-certificates"])
     accounts.private_folder(layout, layout.engine_home, ENGINE_USER)
     guard.apply(job)
-    tunnel_keys.apply(job)
-    return {"tunnel_user": tunnel_keys.user(job)} if "tunnel" in job.params else {}
+    return tunnel_keys.apply(job)
 
 
 def remove(job: Job) -> None:
