@@ -41,6 +41,9 @@ class GpuNode(pulumi.ComponentResource):
             {
                 "group": plan.group,
                 "provider": plan.provider,
+                "parking": plan.parking.model_dump(
+                    exclude_defaults=True, exclude={"wakes", "may_rent"}
+                ),
                 "steps": list(self.provisioning.steps),
                 "local_ports": {name: e.local_port for name, e in plan.endpoints.items()},
                 "metrics_port": plan.exposure.metrics_port if plan.exposure.metrics else None,
@@ -53,6 +56,9 @@ class GpuNode(pulumi.ComponentResource):
         problem, facts, machine_id, *results = await asyncio.gather(
             *map(settled, (host.problem, host.facts, self.machine.id, *(s.result for s in steps)))
         )
+        is_parked = await settled(host.parked)
+        if is_parked is None:
+            is_parked = pulumi.runtime.is_dry_run() and self.plan.parking.is_wanted
         if facts and not facts["gpus"] and (driver := self.provisioning.steps.get(DRIVER)):
             # The host was examined before it had one.
             facts = facts | (await settled(driver.result) or {})
@@ -62,8 +68,8 @@ class GpuNode(pulumi.ComponentResource):
             "group": self.plan.group,
             "role": self.plan.role,
             "provider": self.plan.provider,
-            "machine_id": machine_id,
-            "status": "ready" if done and not problem else "failed",
+            "machine_id": machine_id or None,
+            "status": "parked" if is_parked else "ready" if done and not problem else "failed",
             **{
                 key: _fact(host.facts, facts, key) for key in ("hostname", "address", "ssh", "gpus")
             },
@@ -77,8 +83,8 @@ class GpuNode(pulumi.ComponentResource):
 
 
 def _fact(output: pulumi.Output[Any], facts: dict[str, Any] | None, key: str) -> Any:
-    if facts is not None:
+    if facts:
         return facts[key]
-    if pulumi.runtime.is_dry_run():
+    if facts is None and pulumi.runtime.is_dry_run():
         return output[key]
     return [] if key == "gpus" else None

@@ -16,6 +16,7 @@ class Pricing:
     def __init__(self, plan: FleetPlan, token: pulumi.Output[str], fleet: pulumi.Resource) -> None:
         self._all_rentals = [node.rental for node in plan.nodes if node.rental]
         self._rentals = [rental for rental in self._all_rentals if rental.bills]
+        self._nodes = plan.nodes
         self._keys = plan.cloud_keys
         self._fleet = fleet
         self._obstacles: dict[str, str] = {}
@@ -25,10 +26,11 @@ class Pricing:
         )
 
     async def _estimate(self, token: pulumi.Output[str]) -> dict[str, float]:
-        if not self._all_rentals:
+        if not self._all_rentals and not any(node.parking.limits for node in self._nodes):
             return {}
         from gpunode import clouds
         from gpunode.clouds.forecast import forecast
+        from gpunode.clouds.outlook import outlook
 
         with plainly():
             result = await asyncio.to_thread(
@@ -41,6 +43,8 @@ class Pricing:
             pulumi.warn(warning, self._fleet)
         for group, text in result.choices.items():
             pulumi.info(f"{group}: the cheapest machine that fits is {text}", self._fleet)
+        if lines := await asyncio.to_thread(outlook, self._nodes, result):
+            pulumi.info("\n".join(lines), self._fleet)
         self._obstacles = result.obstacles
         return result.prices
 

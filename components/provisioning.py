@@ -11,9 +11,10 @@ from components.keyring import Keyring
 from components.machines import Machine
 from components.reach import Reach
 from dynamic_providers.host import Host
+from dynamic_providers.limits import LimitsStep
 from dynamic_providers.step import Step, Worker
 from gpunode.node import Json
-from gpunode.plan.nodes import BASE, NodePlan
+from gpunode.plan.nodes import BASE, LIMITS, NodePlan
 
 
 class Provisioning(pulumi.ComponentResource):
@@ -29,11 +30,20 @@ class Provisioning(pulumi.ComponentResource):
         cluster: Cluster | None = None,
         keyring: Keyring | None = None,
     ) -> None:
+        if plan.parking.is_planned and not plan.rental and machine.login.get("is_rented"):
+            raise pulumi.RunError(
+                f"{plan.name}: gpunode cannot park a machine that the program rents, so it would "
+                "go on billing; remove limits and state"
+            )
         super().__init__("gpunode:index:Provisioning", plan.name, None, opts)
         inside = pulumi.ResourceOptions(parent=self, deleted_with=machine.deleted_with)
         shared = {"usd_per_hour": machine.usd_per_hour, "ssh": plan.timeouts.ssh}
         if plan.rental and not plan.rental.has_price:
             shared["bills"] = True
+        # A rented node's Machine decides whether it is parked, and an owned one's Host.
+        where: Json = {"wakes": plan.parking.wakes}
+        if plan.rental:
+            where = {"cloud": {"provider": plan.provider, "place": plan.rental.place}}
         self.host = Host(
             plan.name,
             machine.id,
@@ -45,8 +55,12 @@ class Provisioning(pulumi.ComponentResource):
             | {
                 "boot": plan.timeouts.boot,
                 "load": plan.load.model_dump(mode="json", exclude_defaults=True),
+                "steps": [step.name for step in plan.steps],
+                "limits": _lone_limits(plan, where),
+                **where,
             },
             inside,
+            machine.parked if plan.rental else plan.parking.is_wanted or None,
         )
         life = pulumi.Output.all(machine.id, machine.generation).apply(_life)
         self.steps: dict[str, Step] = {}
@@ -60,6 +74,9 @@ class Provisioning(pulumi.ComponentResource):
             workers: list[Worker] = []
             if step.takes_device:
                 late = {"device": machine.device, "size_gb": machine.volume_gb}
+            elif step.name == LIMITS:
+                late = {"peers": cluster.peers(plan.name)} if cluster else {}
+                step = dataclasses.replace(step, context=step.context | where)
             elif cluster and step.name == BASE:
                 late = {"guard": cluster.guard(plan.name)}
             elif cluster and step.name == f"serve.{cluster.plan.engine}":
@@ -71,7 +88,7 @@ class Provisioning(pulumi.ComponentResource):
                     cluster.earlier_steps += earlier
                     continue
                 workers, earlier = cluster.workers, earlier + cluster.earlier_steps
-            self.steps[step.name] = Step(
+            self.steps[step.name] = (LimitsStep if step.name == LIMITS else Step)(
                 plan.name,
                 dataclasses.replace(step, params=step.params | late),
                 life,
@@ -80,8 +97,18 @@ class Provisioning(pulumi.ComponentResource):
                 shared | {"group": plan.group},
                 inside.merge(pulumi.ResourceOptions(depends_on=earlier)),
                 workers,
+                cluster.is_parked if cluster and workers else self.host.parked,
             )
         self.register_outputs({})
+
+
+def _lone_limits(plan: NodePlan, where: Json) -> Json | None:
+    """For a rented machine that fails its preflight, after which no step runs."""
+    if not (plan.rental and plan.parking.limits):
+        return None
+    step = next(step for step in plan.steps if step.name == LIMITS)
+    request = {key: getattr(step, key) for key in ("name", "kind", "revision", "params")}
+    return request | {"node": plan.name, "secrets": {}, "context": step.context | where}
 
 
 def _life(values: list[Any]) -> str:

@@ -64,9 +64,13 @@ class Reach:
             )
         return self._keyring
 
+    def _fact(self, key: str) -> pulumi.Output[str]:
+        """Empty for a parked node that was never asked for it. Its steps wait for the resume."""
+        return self._host.facts.apply(lambda facts: str(facts.get(key) or ""))
+
     @functools.cached_property
     def public_address(self) -> pulumi.Input[str]:
-        return self._plan.exposure.public_address or self._host.facts["address"]
+        return self._plan.exposure.public_address or self._fact("address")
 
     @functools.cached_property
     def address(self) -> pulumi.Input[str]:
@@ -83,7 +87,7 @@ class Reach:
         scheme = "https" if self._plan.access == "https" else "http"
         ending = "" if port == 443 else f":{port}"
         address = pulumi.Output.from_input(self.address)
-        return address.apply(lambda host: f"{scheme}://{in_url(host)}{ending}")
+        return address.apply(lambda host: host and f"{scheme}://{in_url(host)}{ending}")
 
     def url(self, engine: str) -> pulumi.Input[str]:
         if self.origin is None:
@@ -93,8 +97,10 @@ class Reach:
     def _admitted(self) -> Json:
         sources: pulumi.Input[list[str]] = (written := self._plan.exposure.sources)
         if SELF in written:
-            operator = self._host.facts["operator"]
-            sources = operator.apply(lambda ours: access.with_operator(written, lambda: ours))
+            operator = self._fact("operator")
+            sources = operator.apply(
+                lambda ours: access.with_operator(written, lambda: ours) if ours else []
+            )
         peers = self._cluster.guard(self._plan.name)["peers"] if self._cluster else None
         return {"sources": sources, "peers": peers}
 
@@ -124,9 +130,10 @@ class Reach:
             return params | {"address": self.address, "sources": [plan.needs.subnet]}, {}
         params |= self._admitted()
         if plan.exposure.has_domain:
-            params["points_at"] = self._host.facts["address"]
+            params["points_at"] = self._fact("address")
         else:
-            own = self.keyring.certificate("node", plan.name, [self.address], "", self._parent)
+            name = pulumi.Output.from_input(self.address).apply(lambda a: a or "parked.invalid")
+            own = self.keyring.certificate("node", plan.name, [name], "", self._parent)
             params["certificate"], secrets["key"] = own.certificate, own.key
         if plan.exposure.mutual_tls:
             from gpunode.plan.certificates import key_pin
@@ -148,6 +155,8 @@ class Reach:
 
         @plainly()
         def fill(known: Json) -> tuple[Json, Json]:
+            if not (known["facts"] and all(all(e.values()) for e in known["engines"].values())):
+                return {}, {}  # the node is parked, and that part of it was never set up
             learned = agent_templates.Learned(
                 **properties.unpack(known), secrets=step.secrets["env"]
             )
@@ -156,14 +165,14 @@ class Reach:
         engines = {
             name: {
                 "url": self.url(name),
-                "binary": earlier[f"engine.{name}"].result["binary"],
-                "models_dir": earlier[f"models.{name}"].result["folder"],
+                "binary": earlier[f"engine.{name}"].result.apply(lambda r: r.get("binary")),
+                "models_dir": earlier[f"models.{name}"].result.apply(lambda r: r.get("folder")),
             }
             for name in self._plan.endpoints
         }
         filled = pulumi.Output.all(
             facts=self._host.facts,
-            root=self._host.connection["layout"]["root"],
+            root=self._host.connection.apply(lambda c: c.get("layout", {}).get("root")),
             address=self.address,
             engines=engines,
             api_keys=dict(self._keyring.api_keys) if self._keyring else {},

@@ -22,13 +22,16 @@ class FirewallLifecycle(Lifecycle):
 
     def create(self, news: Json) -> Json:
         rules = _rules(news)
-        cloud.connect(news["provider"]).set_rules(news["instance"], rules, runtime.Row(news))
+        if news["instance"]:  # a parked node may have no machine
+            cloud.connect(news["provider"]).set_rules(news["instance"], rules, runtime.Row(news))
         return {"revision": 0}
 
     def update(self, olds: Json, news: Json) -> Json:
         return self.create(news) | {"revision": olds["revision"] + 1}
 
     def read(self, olds: Json) -> Json:
+        if not olds["instance"]:
+            return {}
         found, report = cloud.connect(olds["provider"]), runtime.Row(olds)
         if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
             return {}

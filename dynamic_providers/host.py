@@ -1,14 +1,16 @@
 """A host that has passed the preflight and belongs to this stack."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 import pulumi
 
-from dynamic_providers import runtime
+from dynamic_providers import cloud, limits, parked, runtime
 from dynamic_providers.lifecycle import Lifecycle
 from dynamic_providers.resource import StoredResource, secret
+from gpunode.clouds import pace, removal
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
 from gpunode.plan import gpu_preflight
@@ -46,7 +48,7 @@ def _expect_fit(news: Json, facts: Json) -> None:
 class HostLifecycle(Lifecycle):
     # paramiko is imported late: it takes a while, and the program that declares a Host needs none.
 
-    OUTPUTS = ("facts", "problem")
+    OUTPUTS = ("facts", "problem", "parked")
     SECRET_OUTPUTS = ("connection",)
     COMPARED = ("machine", "login", "secrets", "needs", "owner")
 
@@ -56,17 +58,44 @@ class HostLifecycle(Lifecycle):
     def changes(self, olds: Json, news: Json) -> list[str]:
         is_same_host = all(olds[key] == news[key] for key in ("machine", "login"))
         before, now = (Needs(**props["needs"]) for props in (olds, news))
-        are_fresh = is_same_host and before.gpu and before.where_to_look == now.where_to_look
+        are_fresh = (
+            is_same_host
+            and olds["facts"]
+            and before.gpu
+            and before.where_to_look == now.where_to_look
+        )
         if are_fresh and news["title"] in _wanted:
             _expect_fit(news, olds["facts"])
         # What kept the refresh out may just have been mended, and the outputs must not say failed.
         is_reopened = olds["problem"] and olds.get("opened") != news["opened"]
-        return super().changes(olds, news) + (["opened"] if is_reopened else [])
+        again = ["opened"] if is_reopened or _was_resumed(olds, news) else []
+        return super().changes(olds, news) + again + parked.changes(olds, news)
 
     def create(self, news: Json) -> Json:
-        return self._admit(news, _login(news), None)
+        return self.update({}, news)
 
     def update(self, olds: Json, news: Json) -> Json:
+        from gpunode.remote import pool
+
+        is_parked = parked.is_next(olds, news)
+        if is_parked and "cloud" in news["context"]:
+            parked.left_parked.add(news["owner"]["node"])
+            known = olds if olds.get("machine") == news["machine"] else {}
+            kept = {key: known.get(key, {}) for key in ("connection", "facts")}
+            return kept | {"problem": "", "parked": True}
+        if olds.get("connection"):
+            outputs = self._admit_again(olds, news)
+        else:
+            outputs = self._admit(news, _login(news), None)
+        connection = Connection(**outputs["connection"])
+        session, place = pool.session(connection), {"layout": connection.layout}
+        if is_parked:
+            session.call("park", **place, token=connection.owner["token"])
+        elif olds.get("parked") or _was_resumed(olds, news) or session.call("is_parked", **place):
+            parked.catch_up(connection, news["context"]["steps"], runtime.Row(news))
+        return outputs | {"parked": is_parked}
+
+    def _admit_again(self, olds: Json, news: Json) -> Json:
         before, login = Connection(**olds["connection"]), _login(news)
         same_machine = olds["machine"] == news["machine"]
         pins = {"jump_keys": before.jump_keys, "is_new": login.is_new and not same_machine}
@@ -100,6 +129,7 @@ class HostLifecycle(Lifecycle):
             if finding.level == "warn":
                 row.warn(str(finding))
         if failures := [str(finding) for finding in report.findings if finding.level == "fail"]:
+            _limit_all_the_same(news, report.connection, row)
             raise GpunodeError("the preflight fails: " + "\n  and ".join(failures))
         connection = report.connection.model_copy(update={"is_new": False})
         node = connection.owner["node"]
@@ -118,23 +148,63 @@ class HostLifecycle(Lifecycle):
     def read(self, olds: Json) -> Json:
         from gpunode.remote import examine, pool
 
+        if olds.get("parked") and "cloud" in olds["context"]:
+            return {}  # its Machine says when it is back
         connection, needs, fresh = Connection(**olds["connection"]), Needs(**olds["needs"]), {}
         try:
             if needs.gpu or needs.in_cluster:
                 fresh = examine.hardware(connection, needs)
-            else:
-                pool.session(connection, retry=False).call("ping")
+            session = pool.session(connection, retry=False)
+            is_parked = session.call("is_parked", layout=connection.layout)
             if needs.operator:
                 fresh["operator"] = examine.operator_address(pool.link(connection))
         except GpunodeError as error:
-            runtime.Row(olds).warn(f"{error}. It stays in the state as it was.")
+            if not _is_parked_in_its_cloud(olds):
+                runtime.Row(olds).warn(f"{error}. It stays in the state as it was.")
             return {"problem": error.message}
-        return {"problem": "", "facts": olds["facts"] | fresh}
+        found = {"parked": is_parked} if is_parked or olds.get("parked") else {}
+        if is_parked and not olds.get("parked"):
+            runtime.Row(olds).tell(f"{olds['title']}: its services are stopped, so it is parked")
+        return {"problem": "", "facts": olds["facts"] | fresh, **found}
 
     def delete(self, olds: Json) -> None:
+        if not olds["connection"]:
+            return
         connection = Connection(**olds["connection"])
         if not connection.is_rented:
             _release(connection, runtime.Row(olds), connection.patience(olds["context"].get("ssh")))
+
+
+def _generation(props: Json) -> object:
+    """A rented machine's is the last of `opened`."""
+    opened = props.get("opened")
+    return opened[-1] if isinstance(opened, list) else 0
+
+
+def _was_resumed(olds: Json, news: Json) -> bool:
+    return bool(olds) and _generation(olds) != _generation(news)
+
+
+def _limit_all_the_same(news: Json, connection: Connection, row: runtime.Row) -> None:
+    if not (step := news["context"].get("limits")):
+        return
+    step = step | {"context": step["context"] | {"urn": news["context"]["urn"]}}
+    where = {"connection": connection.to_json(), "machine": news["machine"]}
+    try:
+        limits.LIFECYCLE.apply(step | where | {"title": news["title"]})
+    except GpunodeError as error:
+        row.warn(f"its limits could not be set up: {error}")
+    else:
+        row.tell(f"{news['title']}: its limits hold all the same")
+
+
+def _is_parked_in_its_cloud(props: Json) -> bool:
+    with contextlib.suppress(GpunodeError):
+        if place := props["context"].get("cloud"):
+            instance_id = props["machine"].partition(":")[2]
+            instance = removal.look_up(cloud.of(place), instance_id, 3 * pace.POLL_SECONDS)
+            return bool(instance and instance.is_parked)
+    return False
 
 
 def _login(props: Json) -> Login:
@@ -160,6 +230,7 @@ class Host(StoredResource, module="gpunode", name="Host"):
     connection: pulumi.Output[Json]
     facts: pulumi.Output[Json]
     problem: pulumi.Output[str]  # why the last refresh could not log in, or empty
+    parked: pulumi.Output[bool | None]
 
     def __init__(
         self,
@@ -171,6 +242,7 @@ class Host(StoredResource, module="gpunode", name="Host"):
         token: pulumi.Input[str],
         context: Json,
         opts: pulumi.ResourceOptions | None = None,
+        park: pulumi.Input[bool | None] = None,
     ) -> None:
         stack = {"project": pulumi.get_project(), "stack": pulumi.get_stack()}
         inputs = {
@@ -180,6 +252,7 @@ class Host(StoredResource, module="gpunode", name="Host"):
             "needs": needs.model_dump(exclude_defaults=True),
             "owner": {**stack, "node": node, "token": token},
             "opened": opened,
+            "park": park,
             "context": context,
         }
         super().__init__(LIFECYCLE, node, f"{node}: host", inputs, opts)

@@ -6,17 +6,26 @@ from typing import Any, NamedTuple
 
 import pulumi
 
-from dynamic_providers import cloud, runtime
+from dynamic_providers import cloud, parked, runtime
 from dynamic_providers.claim import Claim
 from dynamic_providers.resource import StoredResource, secret
-from gpunode.clouds import pace, removal, renting
+from gpunode.clouds import pace, parking, removal, renting
+from gpunode.clouds.base import Instance
 from gpunode.clouds.errors import BadKey, CloudError
 from gpunode.clouds.first_login import Way
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
+from gpunode.plan.parking import Parking
 from gpunode.plan.rental import Order, Rental
 
-RUNNING = "running"
+RUNNING, PARKED = "running", "it is parked"
+# Of a parked node for which nothing is rented.
+_NO_MACHINE = {
+    **dict.fromkeys((*Way._fields, "instance", "machine_id", "device"), ""),
+    "generation": 0,
+    "usd_per_hour": 0,
+    "parked": True,
+}
 
 
 class Parts(NamedTuple):
@@ -45,6 +54,7 @@ def _outputs(provider: str, rented: renting.Rented, generation: int) -> Json:
         "generation": generation,
         "usd_per_hour": rented.usd_per_hour,
         "device": rented.device,
+        "parked": False,
     }
 
 
@@ -59,38 +69,96 @@ def _naming_what_bills(props: Json) -> Iterator[None]:
         raise CloudError(f"{error.message}. {left}", error.log) from None
 
 
+def _has_just_parked(olds: Json, news: Json) -> bool:
+    """`resume: manual` also holds for a node that no refresh has seen parked."""
+    if not (olds["instance"] and parked.may_stay(olds, news)):
+        return False
+    instance = parking.settled(cloud.of(news), olds["instance"])
+    return instance.is_parked if instance else bool(news.get("waits"))
+
+
+def _parking_found(olds: Json, instance: Instance) -> Json:
+    """What a refresh records of a machine that something else has parked or started."""
+    if instance.is_parked == bool(olds.get("parked")):
+        return {}
+    if instance.is_parked:
+        runtime.Row(olds).tell(f"{olds['title']}: it is {instance.status}, so the node is parked")
+    return {
+        "parked": instance.is_parked,
+        "generation": olds["generation"] + (not instance.is_parked),
+        "usd_per_hour": round(cloud.of(olds).price(instance), 6),
+    }
+
+
 class MachineLifecycle(cloud.RentingLifecycle):
-    OUTPUTS = (*Way._fields, "instance", "machine_id", "generation", "usd_per_hour", "device")
+    OUTPUTS = tuple(_NO_MACHINE)
     REPLACED_BY = ("provider", "place", "shape", "volume", "token", "attached")
-    COMPARED = (*REPLACED_BY, "labels", "settings", "condition")
+    COMPARED = (*REPLACED_BY, "labels", "settings", "condition", "waits")
+
+    def changes(self, olds: Json, news: Json) -> list[str]:
+        if olds["condition"] == PARKED and parked.is_next(olds, news):
+            olds = olds | {"condition": news["condition"]}
+        return super().changes(olds, news) + parked.changes(olds, news)
 
     def create(self, news: Json) -> Json:
+        if not cloud.rental_of(news).parking.may_rent:
+            runtime.Row(news).tell(f"{news['title']}: none is rented while the node is parked")
+            return _NO_MACHINE
         with _naming_what_bills(news):
             rented = renting.Renter(_order(news), cloud.connect, runtime.Row(news)).obtain()
         return _outputs(news["provider"], rented, 0)
 
     def update(self, olds: Json, news: Json) -> Json:
         with _naming_what_bills(news):
+            if parked.is_next(olds, news) or _has_just_parked(olds, news):
+                return self._park(olds, news)
+        if not olds["instance"]:
+            return self.create(news)
+        with _naming_what_bills(news):
             renter = renting.Renter(_order(news), cloud.connect, runtime.Row(news))
             rented = renter.revive(olds["instance"], _way(olds))
-        return _outputs(news["provider"], rented, olds["generation"] + rented.was_resumed)
+        was_resumed = rented.was_resumed or bool(olds.get("parked"))
+        return _outputs(news["provider"], rented, olds["generation"] + was_resumed)
+
+    def _park(self, olds: Json, news: Json) -> Json:
+        order, found, report = _order(news), cloud.of(news), runtime.Row(news)
+        found.expect_account(order.account)
+        for other in found.carrying(order.token):
+            if other.id != olds["instance"]:
+                report.warn(f"deleting the machine {other.id}, which an earlier try left")
+                removal.destroy(found, other.id, report)
+        keeps_address = order.parking.keeps_address
+        instance = olds["instance"] and parking.park(found, olds["instance"], keeps_address, report)
+        if not instance:
+            return _NO_MACHINE
+        kept = {key: olds.get(key) for key in self.OUTPUTS}
+        return kept | {"parked": True, "usd_per_hour": round(found.price(instance), 6)}
 
     def read(self, olds: Json) -> Json | None:
+        if not olds["instance"]:
+            return {}
         order, found, report = _order(olds), cloud.of(olds), runtime.Row(olds)
         if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
             found.expect_account(order.account)
+            if olds.get("waits") and not olds.get("park"):
+                report.warn(f"{olds['machine_id']} is gone; gpunode resume makes another")
+                return _NO_MACHINE | {"condition": PARKED}
             report.warn(f"{olds['machine_id']} is gone; pulumi up makes another")
             return None
         others = [i for i in found.carrying(order.token, pace.POLL_SECONDS) if i.id != instance.id]
+        is_in_order = instance.is_parked or (instance.state == "running" and not olds.get("park"))
         drift = [
-            *([] if instance.state == "running" else [f"it is {instance.status}"]),
-            *found.lacks(instance, order),
+            *([] if is_in_order else [f"it is {instance.status}"]),
+            *([] if instance.is_parked else found.lacks(instance, order)),
             *(f"the machine {i.id} is its double" for i in others),
         ]
         way = renting.followed(found, instance, order, _way(olds))
-        return {**way._asdict(), "condition": report.drift(drift) or RUNNING}
+        condition = report.drift(drift) or (PARKED if instance.is_parked else RUNNING)
+        return {**way._asdict(), "condition": condition, **_parking_found(olds, instance)}
 
     def delete(self, olds: Json) -> None:
+        if not olds["instance"]:
+            return
         found = cloud.of(olds)
         with _naming_what_bills(olds):
             found.expect_account(olds["account"])
@@ -98,6 +166,15 @@ class MachineLifecycle(cloud.RentingLifecycle):
 
 
 LIFECYCLE = MachineLifecycle()
+
+
+def parking_inputs(wish: Parking) -> Json:
+    return {
+        "condition": PARKED if wish.is_wanted else RUNNING,
+        "park": wish.is_wanted or None,
+        # For `gpunode resume`, after it has destroyed itself.
+        "waits": (wish.is_manual and wish.then == "destroy") or None,
+    }
 
 
 class Machine(StoredResource, module="gpunode", name="Machine"):
@@ -108,6 +185,7 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
     generation: pulumi.Output[int]  # rises each time that it is started again
     usd_per_hour: pulumi.Output[float]
     device: pulumi.Output[str]
+    parked: pulumi.Output[bool | None]
 
     def __init__(
         self,
@@ -128,11 +206,12 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
             "token": claim.token,
             "account": claim.account,
             "private_key": secret(private_key),
-            "condition": RUNNING,
+            **parking_inputs(rental.parking),
             "context": {
                 "rental": rental.model_dump(),
                 "allow_from": allow_from,
                 "obstacle": obstacle,
+                "wakes": rental.parking.wakes,
             },
         }
         if parts:

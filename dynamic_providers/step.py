@@ -3,12 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import pulumi
 from pulumi.output import Unknown
 
-from dynamic_providers import runtime
+from dynamic_providers import parked, runtime
 from dynamic_providers.lifecycle import IN_PLACE, Lifecycle
 from dynamic_providers.resource import StoredResource, secret
 from gpunode.errors import GpunodeError
@@ -87,6 +87,7 @@ def _workers(props: Json) -> "list[Rank]":
             _request(props) | {"params": worker["params"], "secrets": {}},
         )
         for node, worker in props.get("workers", {}).items()
+        if props["worker_connections"][node]  # a parked one may never have had a machine
     ]
 
 
@@ -121,14 +122,27 @@ class StepLifecycle(Lifecycle):
         for key in ("connection", "worker_connections"):
             if not isinstance(news.get(key), Unknown) and olds.get(key) != news.get(key):
                 changed.append(key)
+        is_parked = news.get("parked")
+        if not isinstance(is_parked, Unknown) and bool(olds.get("parked")) != bool(is_parked):
+            changed.append("parked")
         return changed
 
+    def apply(self, news: Json) -> Json:
+        return _run(news, "apply")
+
     def create(self, news: Json) -> Json:
-        return _switch_together({}, news) if "workers" in news else {"result": _run(news, "apply")}
+        if news.get("parked"):
+            return {"result": {}}
+        return _switch_together({}, news) if "workers" in news else {"result": self.apply(news)}
 
     def update(self, olds: Json, news: Json) -> Json:
+        if news.get("parked"):  # a change is pending, since a resume updates every step
+            return {"result": olds["result"]}
+        if olds.get("parked") and "workers" not in olds:
+            return self.create(news)
         is_same = _serving(olds) == _serving(news)
         if "workers" in olds or "workers" in news:
+            is_same = is_same and not olds.get("parked")
             is_same = is_same and all(olds[key] == news[key] for key in ("machine", "condition"))
             return {"result": _run(news, "apply")} if is_same else _switch_together(olds, news)
         # On a new machine it is a first install, which serves nobody yet.
@@ -146,6 +160,8 @@ class StepLifecycle(Lifecycle):
     def read(self, olds: Json) -> Json:
         from gpunode.remote import steps
 
+        if olds.get("parked"):
+            return {}
         try:
             drift = steps.check(Connection(**olds["connection"]), _request(olds))
         except NoLogin:
@@ -156,18 +172,26 @@ class StepLifecycle(Lifecycle):
         return {"condition": runtime.Row(olds).drift(drift) or IN_PLACE}
 
     def delete(self, olds: Json) -> None:
+        if not olds["connection"]:
+            return
+        is_rented = olds["connection"].get("is_rented")
+        if is_rented and (olds["node"], olds["name"]) in parked.removed:
+            return
+        if is_rented and (olds.get("parked") or olds["node"] in parked.left_parked):
+            runtime.Row(olds).warn("the node is parked, so this is undone at its resume")
+            return
         if "workers" in olds:
             from gpunode.remote.cluster import Ranks
 
             ranks = Ranks(0, _reporter(olds))
             ranks.each(_workers(olds), lambda rank: ranks.if_possible(rank, "remove"))
-        if not Connection(**olds["connection"]).is_rented:
+        if not is_rented:
             _run(olds, "remove")
             return
         try:
             _run(olds | {"context": olds["context"] | {"ssh": _RENTED_PATIENCE}}, "remove")
         except NoLogin as error:
-            runtime.Row(olds).warn(f"{error}. Its work stays on the machine.")
+            runtime.Row(olds).warn(f"{error}. Its work stays on the machine until its next resume.")
 
 
 LIFECYCLE = StepLifecycle()
@@ -183,6 +207,8 @@ class Worker(NamedTuple):
 
 
 class Step(StoredResource, module="gpunode", name="Step"):
+    LIFECYCLE: ClassVar[StepLifecycle] = LIFECYCLE
+
     result: pulumi.Output[Json]
 
     def __init__(
@@ -195,6 +221,7 @@ class Step(StoredResource, module="gpunode", name="Step"):
         context: Json,
         opts: pulumi.ResourceOptions | None = None,
         workers: Sequence[Worker] = (),
+        is_parked: pulumi.Input[bool | None] = None,
     ) -> None:
         inputs: Json = {
             "node": node,
@@ -208,6 +235,7 @@ class Step(StoredResource, module="gpunode", name="Step"):
             "context": plan.context | context,
             "machine": machine,
             "connection": connection,
+            "parked": is_parked,
             "condition": IN_PLACE,  # a refresh puts any drift here, so that the preview names it
         }
         if workers:
@@ -218,4 +246,5 @@ class Step(StoredResource, module="gpunode", name="Step"):
             inputs["worker_connections"] = pulumi.Output.all(
                 **{w.node: w.connection for w in workers}
             )
-        super().__init__(LIFECYCLE, f"{node}/{plan.name}", f"{node}: {plan.name}", inputs, opts)
+        name, title = f"{node}/{plan.name}", f"{node}: {plan.name}"
+        super().__init__(self.LIFECYCLE, name, title, inputs, opts)

@@ -19,6 +19,7 @@ class Machine:
     opened: pulumi.Input[Any] = 0  # when it changes, a host that did not answer is tried again
     device: pulumi.Input[str] = ""  # of the volume for the models
     usd_per_hour: pulumi.Input[float] = 0
+    parked: pulumi.Input[bool | None] = None  # by its cloud
     deleted_with: pulumi.Resource | None = None  # takes the machine along, so nothing is undone
     volume_gb: pulumi.Input[int] | None = None  # of a volume that can grow
     disks: Mapping[str, Json] = field(default_factory=dict)  # each with `node`, `title` and `keep`

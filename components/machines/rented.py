@@ -71,6 +71,7 @@ def as_machine(
         opened=[opened, rented.generation],
         device=rented.device,
         usd_per_hour=rented.usd_per_hour,
+        parked=rented.parked,
         deleted_with=claim,
         volume_gb=volume_gb,
         disks={

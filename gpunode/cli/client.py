@@ -23,7 +23,8 @@ def _access(node: Node) -> str:
 
 def _endpoints(node: Node, way_in: WayIn) -> Iterator[Endpoint]:
     for engine, local_port in node.local_ports.items():
-        if not (step := node.steps.get(f"serve.{engine}")):
+        step = node.steps.get(f"serve.{engine}")
+        if not (step and node.host and step["result"]):  # as when it was added while parked
             continue
         tests, names = step["result"]["tests"], [m["name"] for m in step["params"]["models"]]
         yield Endpoint.model_validate(
@@ -53,7 +54,7 @@ def _profile(state: State, client: str, way_in: WayIn) -> Profile:
         metrics=[
             Forward(node=n.name, port=n.gateway["inner_port"], local_port=port, login=way_in(n))
             for n in nodes
-            if (port := n.metrics_port) and n.gateway and _access(n) == "tunnel"
+            if (port := n.metrics_port) and n.host and n.gateway and _access(n) == "tunnel"
         ],
         authority=state.authority if any(_access(node) == "https" for node in nodes) else "",
         certificate=own.get("certificate", ""),
@@ -68,6 +69,11 @@ def of_the_operator(state: State, client: str | None) -> Profile:
         state, state.client(client), lambda n: None if n.connection.local_folder else n.connection
     )
     profile.is_operators = True
+    if parked := {name: node for name, node in state.nodes.items() if node.is_parked}:
+        profile.endpoints = [found for found in profile.endpoints if found.node not in parked]
+        profile.metrics = [found for found in profile.metrics if found.node not in parked]
+        if not profile.endpoints:
+            raise GpunodeError(next(iter(parked.values())).parked_text)
     return profile
 
 

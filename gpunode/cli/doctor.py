@@ -57,6 +57,8 @@ def _way_in(plan: NodePlan, state: State, setting: Setting) -> Iterator[tuple[Lo
 def findings_of(plan: NodePlan, state: State, setting: Setting, names: set[str]) -> list[Finding]:
     stack = {"project": setting.project, "stack": setting.stack}
     owner = {**stack, "node": plan.name, "token": state.token}
+    if plan.rental and (node := state.nodes.get(plan.name)) and node.is_parked:
+        return [Finding("machine", "warn", "it is parked", "resume it to check it")]
     try:
         with _way_in(plan, state, setting) as (login, layout):
             is_node = names.__contains__

@@ -11,6 +11,7 @@ from gpunode.node import Json
 from gpunode.plan.drafts import natural_order
 from gpunode.plan.login import Connection
 from gpunode.plan.nodes import FRONT, endpoint_url, gateway_url
+from gpunode.plan.parking import Parking
 from gpunode.spec import properties
 
 _SECRET_MARK = "4dabf18193072939515e22adb298388d"  # Pulumi's key for a special value
@@ -36,8 +37,16 @@ class Node:
     local_ports: dict[str, int] = field(default_factory=dict)
     metrics_port: int | None = None
     claim: Json = field(default_factory=dict)  # of a rented one
+    machine: Json = field(default_factory=dict, repr=False)
+    parking: Parking = field(default_factory=Parking)
+    is_parked: bool = False  # as of the last `up` or `refresh`
     host: Json = field(default_factory=dict, repr=False)
     steps: dict[str, Json] = field(default_factory=dict, repr=False)  # those that have succeeded
+
+    @property
+    def parked_text(self) -> str:
+        fix = "write state: running, and run pulumi up"
+        return f"{self.name} is parked; {fix if self.parking.is_wanted else 'run gpunode resume'}"
 
     @property
     def connection(self) -> Connection:
@@ -106,11 +115,15 @@ class State:
                 values.get("steps", []),
                 values.get("local_ports", {}),
                 values.get("metrics_port"),
+                parking=Parking(**values.get("parking", {})),
             )
         elif kind == "Claim" and (node := self.nodes.get(name.removesuffix("/claim"))):
             node.claim = values
-        elif kind == "Host" and name in self.nodes:
-            self.nodes[name].host = values
+        elif kind == "Machine" and (node := self.nodes.get(name.removesuffix("/machine"))):
+            node.machine, node.is_parked = values, bool(values.get("parked"))
+        elif kind == "Host" and (node := self.nodes.get(name)):
+            node.host = values if values["connection"] else {}
+            node.is_parked = node.is_parked if node.claim else bool(values.get("parked"))
         elif kind == "Step" and values["node"] in self.nodes:
             self.nodes[values["node"]].steps[values["name"]] = values
 
@@ -125,6 +138,8 @@ class State:
         found = [self.nodes[name]] if name in self.nodes else self.select([name] if name else [])
         if len(found) > 1:
             raise GpunodeError(f"name one node of: {', '.join(node.name for node in found)}")
+        if found[0].is_parked and found[0].claim:
+            raise GpunodeError(found[0].parked_text)
         return found[0]
 
     def client(self, client: str | None) -> str:

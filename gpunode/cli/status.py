@@ -1,5 +1,6 @@
 """`gpunode status`. It asks the nodes, so it is right during an `up` and after a failed one."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -8,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from gpunode.cli import doctor, terminal
+from gpunode.cli.machines import Machines
 from gpunode.cli.state import Node, State
+from gpunode.cli.watch import time_left
 from gpunode.errors import GpunodeError
 from gpunode.node import Json
 from gpunode.plan.fleet import FleetPlan
@@ -21,9 +24,10 @@ _GO_ON = "run pulumi up"
 @dataclass(frozen=True)
 class Status:
     stage: str  # host, a step's name, or done
-    status: str  # ready, working, waiting, failed or unreachable
+    status: str  # ready, working, waiting, failed, unreachable, parked or gone
     failure: str | None = None
     urls: dict[str, str] = field(default_factory=dict)  # of the engines that serve
+    limits: Json = field(default_factory=dict)  # as the node's watchdog reports them
 
 
 def judge(node: Node, steps: Json) -> Status:
@@ -47,14 +51,37 @@ def judge(node: Node, steps: Json) -> Status:
     return Status("done", "ready", None, urls)
 
 
-def _status(node: Node, state: State, plan: Callable[[], tuple[Setting, FleetPlan]]) -> Status:
+def _as_its_cloud_says(node: Node, machines: Machines) -> Status | None:
+    with contextlib.suppress(GpunodeError):
+        if node.claim and all(instance.is_parked for instance in machines.of(node)):
+            if node.is_parked or machines.of(node):
+                return Status("machine", "parked")
+            return Status("machine", "gone", "it has no machine") if node.host else None
+    return None
+
+
+def _asked(node: Node) -> Status:
+    session, layout = pool.session(node.connection), node.connection.layout
+    if session.call("is_parked", layout=layout):
+        return Status("host", "parked")
+    status = judge(node, session.call("step_states", layout=layout))
+    limits = session.call("limits", layout=layout)
+    if limits.get("failure") and status.status == "ready":
+        status = Status("limits", "failed", limits["failure"], status.urls)
+    return dataclasses.replace(status, limits=limits)
+
+
+def _status(
+    node: Node, state: State, plan: Callable[[], tuple[Setting, FleetPlan]], machines: Machines
+) -> Status:
+    if (node.is_parked or not node.host) and (found := _as_its_cloud_says(node, machines)):
+        return found
     if node.host:
-        connection = node.connection
         try:
-            steps = pool.session(connection).call("step_states", layout=connection.layout)
+            return _asked(node)
         except GpunodeError as error:
-            return Status("host", "unreachable", error.message)
-        return judge(node, steps)
+            silent = Status("host", "unreachable", error.message)
+            return _as_its_cloud_says(node, machines) or silent
     if node.claim:
         return Status("machine", "waiting", "it is not set up, and may bill; see gpunode audit")
     # A host that was not admitted holds no record of why, so the checks are run again.
@@ -73,16 +100,29 @@ def _status(node: Node, state: State, plan: Callable[[], tuple[Setting, FleetPla
 
 def show(state: State, names: list[str], as_json: bool) -> bool:
     nodes, plan = state.select(names), functools.cache(state.project.informed_plan)
+    machines = Machines(state)
     if not all(node.host for node in nodes):
         plan()
     with ThreadPoolExecutor(doctor.AT_ONCE) as threads:
-        results = threads.map(lambda node: _status(node, state, plan), nodes)
+        results = threads.map(lambda node: _status(node, state, plan, machines), nodes)
         report = dict(zip((node.name for node in nodes), results, strict=True))
     if as_json:
         print(json.dumps(report, default=dataclasses.asdict, indent=2))
     else:
         _print(report)
     return all(entry.status == "ready" for entry in report.values())
+
+
+def _limits(told: Json) -> str:
+    if not told:
+        return ""
+    by = ", if gpunode watch runs" if told["enforced_by"] == "watch" else ""
+    parts = [
+        told["left"] and f"{time_left(told['left'])}, then {told['then']}{by}",
+        told["busy"] and f"in use by {told['busy']}",
+        told["failure"],
+    ]
+    return "; ".join(filter(None, parts))
 
 
 def _print(report: dict[str, Status]) -> None:
@@ -92,5 +132,7 @@ def _print(report: dict[str, Status]) -> None:
     ]
     terminal.print_table(("NODE", "STATUS", "STAGE", "SERVES"), rows)
     for name, entry in report.items():
-        if entry.failure:
+        if told := _limits(entry.limits):
+            print(f"\n{name}: limits: {told}")
+        if entry.failure and entry.failure != entry.limits.get("failure"):
             print(f"\n{name}: {entry.stage}: {entry.failure}")

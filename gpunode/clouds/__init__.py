@@ -17,9 +17,14 @@ _clouds: dict[object, Cloud] = {}
 _lock = threading.Lock()
 
 
+def kind_of(provider: str) -> type[Cloud]:
+    kind: type[Cloud] = importlib.import_module(f"{__name__}.{provider}").CLOUD
+    return kind
+
+
 def connect(provider: str, configured: Configured, place: Json | None = None) -> Cloud:
     """One object an account, so that all nodes share its lists and its rate limit."""
-    kind: type[Cloud] = importlib.import_module(f"{__name__}.{provider}").CLOUD
+    kind = kind_of(provider)
     access = kind.access(os.environ, configured, place or {})
     with _lock:
         if (provider, access) not in _clouds:

@@ -32,6 +32,7 @@ class Offer:
     details: Any = field(default=None, compare=False, repr=False)
     gpus: Gpus | None = None  # None if they are not known
     disk_gb: float = 0  # where the machine's keys do not set it
+    parked_usd_per_hour: float = 0
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Instance:
     addresses: dict[str, str] = field(default_factory=dict)  # host:port by route, the best first
     host: str = ""
     details: Any = field(default=None, compare=False, repr=False)
+    is_parked: bool = False  # stopped in a way that bills no GPU
 
     @property
     def mark(self) -> Mark | None:
@@ -79,6 +81,8 @@ class Cloud(abc.ABC):
     LAST_RESORTS: ClassVar[tuple[str, ...]] = ()  # routes that are slow
     TELLS_PRICES: ClassVar[bool] = True
     DISKS_OUTLIVE_MACHINES: ClassVar[bool] = False  # so that replacing a machine loses nothing
+    RENTS_BESIDE: ClassVar[bool] = False  # whether a node's old machine is no obstacle to a new one
+    NODE_KEY: ClassVar[str] = ""  # what `node_key` gives, for a preview
 
     def __init__(self) -> None:
         self._instances = pace.Shared(self.list_instances)
@@ -141,11 +145,34 @@ class Cloud(abc.ABC):
         """Raises NoStock, and leaves it stopped, if its GPU is taken."""
 
     @abc.abstractmethod
+    def park(self, instance: Instance, keeps_address: bool) -> None:
+        """Only asks for the next move towards it. May raise NotYet."""
+
+    @abc.abstractmethod
     def destroy(self, instance_id: str) -> None:
         """Only asks for it. May raise NotYet or Gone."""
 
     @abc.abstractmethod
     def price(self, instance: Instance) -> float: ...
+
+    def price_if(self, instance: Instance, rental: Rental, is_parked: bool) -> float:
+        """Whatever its state is now."""
+        return self.price(instance)
+
+    def balance(self) -> float | None:
+        """The prepaid money, where the cloud tells."""
+        return None
+
+    def why_it_cannot_park(self, instance: Instance) -> str | None:
+        return None
+
+    def node_key(self, instance_id: str, token: str, then: str, keeps_address: bool) -> Json:
+        """The narrowest by which a machine can do `then`; see `gpunode.node.limits.switch`."""
+        raise CloudError(f"{self.TITLE} has no key for a node")
+
+    def revoke_node_keys(self, token: str, but: str | None = None) -> None:
+        """`but` is the `name` in one that stays."""
+        return
 
     def vet(self, rentals: list[Rental], stack_token: str) -> None:
         """Raises Unfit for what `offers` does not cover."""

@@ -72,13 +72,13 @@ def _docker(*arguments: str, seconds: float = 120) -> str:
 
 def _instance(found: Json) -> Instance:
     status = found["State"]["Status"]
-    state = _STATES.get(status, "stopped")
+    state, is_parked = _STATES.get(status, "stopped"), status in ("exited", "created")
     if state == "broken" or found["State"]["ExitCode"] == 1:
         status += f" ({' '.join(_docker('logs', '--tail', '2', found['Id']).split())})"
     bound = (found["NetworkSettings"].get("Ports") or {}).get("22/tcp") or []
     addresses = {"direct": f"127.0.0.1:{bound[0]['HostPort']}"} if bound else {}
     label = found["Config"]["Labels"].get(_LABEL, "")
-    return Instance(found["Id"][:12], label, state, status, addresses)
+    return Instance(found["Id"][:12], label, state, status, addresses, is_parked=is_parked)
 
 
 class Docker(Cloud):
@@ -144,6 +144,9 @@ class Docker(Cloud):
 
     def start(self, instance: Instance) -> None:
         _docker("unpause" if instance.status == "paused" else "start", instance.id)
+
+    def park(self, instance: Instance, keeps_address: bool) -> None:
+        _docker("stop", instance.id)
 
     def destroy(self, instance_id: str) -> None:
         _docker("rm", "--force", "--volumes", instance_id)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from gpunode.clouds import Connect, budget
-from gpunode.clouds.base import Cloud
+from gpunode.clouds.base import Cloud, Instance
 from gpunode.clouds.errors import CloudError, Unfit, blaming
 from gpunode.clouds.suitable import remarks, suitable
-from gpunode.plan.rental import Rental, node_token
+from gpunode.plan.rental import Rental, dollars, node_token
 
 UNKNOWN_TOKEN = "0" * 16  # stands for a stack's in its first preview, when nothing carries it
 
@@ -17,12 +17,31 @@ class Forecast:
     obstacles: dict[str, str] = field(default_factory=dict)  # why a group could not rent now
     choices: dict[str, str] = field(default_factory=dict)  # where the models chose the machine
     warnings: list[str] = field(default_factory=list)
+    parked_prices: dict[str, float] = field(default_factory=dict)  # where the cloud tells
+    parked: list[str] = field(default_factory=list)  # the nodes that will be
+    resumed: dict[str, str] = field(default_factory=dict)  # those that wake, and what that means
+    clouds: dict[Cloud, list[Rental]] = field(default_factory=dict)  # those that answered
 
 
-def _current_price(cloud: Cloud, rental: Rental, stack_token: str) -> float | None:
+def _current(cloud: Cloud, rental: Rental, stack_token: str) -> Instance | None:
     wanted = (node_token(stack_token, rental.node), rental.shape_id)
-    prices = (cloud.price(i) for i in cloud.instances(60) if i.mark == wanted)
-    return next((rental.machine.get("usd_per_hour", price) for price in prices), None)
+    return next((instance for instance in cloud.instances(60) if instance.mark == wanted), None)
+
+
+def _next_price(cloud: Cloud, instance: Instance, rental: Rental, result: Forecast) -> float:
+    parking = rental.parking
+    if parking.is_planned and (reason := cloud.why_it_cannot_park(instance)):
+        raise Unfit(f"{reason}; do without parking, and write then: destroy in limits")
+    is_parked = parking.is_wanted or (instance.is_parked and not parking.wakes)
+    price = cloud.price_if(instance, rental, is_parked)
+    if cloud.TELLS_PRICES:
+        result.parked_prices[rental.node] = cloud.price_if(instance, rental, is_parked=True)
+    if is_parked:
+        result.parked.append(rental.node)
+    elif instance.is_parked:
+        rate = f" at {dollars(price)} an hour" if rental.has_price else ""
+        result.resumed[rental.node] = f"billing resumes{rate}, and it is tested again"
+    return price
 
 
 def _obstacle(rental: Rental, stack_token: str, connect: Connect) -> str | None:
@@ -50,7 +69,7 @@ def _vet(rentals: dict[Cloud, list[Rental]], stack_token: str) -> None:
 def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -> Forecast:
     """Raises Unfit. A cloud that cannot say is only a warning: renting checks the caps again."""
     result, taken, rents = Forecast(), set[tuple[str, str]](), False
-    token, reached = stack_token or UNKNOWN_TOKEN, dict[Cloud, list[Rental]]()
+    token, reached = stack_token or UNKNOWN_TOKEN, result.clouds
     for rental in (rental for rental in rentals if rental.group not in result.obstacles):
         if not rental.bills:
             if obstacle := _obstacle(rental, token, connect):
@@ -59,13 +78,17 @@ def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -
         try:
             with blaming(rental.group):
                 cloud = connect(rental.provider, rental.place)
-                price = _current_price(cloud, rental, token) if stack_token else None
-                if price is None:
+                if stack_token and (instance := _current(cloud, rental, token)):
+                    price = _next_price(cloud, instance, rental, result)
+                else:
                     offers = suitable(cloud.offers(rental), rental)
                     offers = [o for o in offers if (rental.provider, o.id) not in taken]
-                    offer, rents = budget.within_cap(offers, rental)[0], True
+                    offer = budget.within_cap(offers, rental)[0]
+                    rents = rents or rental.parking.may_rent
                     taken |= {(rental.provider, offer.id)} if offer.host else set()
-                    price = offer.usd_per_hour
+                    price = offer.usd_per_hour if rental.parking.may_rent else 0
+                    if cloud.TELLS_PRICES:
+                        result.parked_prices[rental.node] = offer.parked_usd_per_hour
                     said = [f"{rental.group}: {found}" for found in remarks(offer, rental)]
                     result.warnings += [text for text in said if text not in result.warnings]
                     if rental.is_sized_by_models:
@@ -79,10 +102,11 @@ def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -
         result.prices[rental.node] = round(price, 6)
         reached.setdefault(cloud, []).append(rental)
     _vet(reached, token)
+    cap = rentals[0].stack_cap if rentals else None
     try:
-        budget.expect_within_stack_cap(sum(result.prices.values()), rentals[0].stack_cap)
+        budget.expect_within_stack_cap(sum(result.prices.values()), cap)
     except Unfit as error:
-        if rents:
+        if rents or result.resumed:
             raise
         result.warnings.append(str(error))
     return result

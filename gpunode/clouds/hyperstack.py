@@ -8,7 +8,7 @@ from gpunode.clouds import first_login, hyperstack_rules, hyperstack_site
 from gpunode.clouds.base import Cloud, Disk, Instance, Offer, Report, State
 from gpunode.clouds.errors import CloudError, Gone, NoKey, NotYet, Unsure
 from gpunode.clouds.hyperstack_api import VMS, Exists, HyperstackApi, Vm, Volume
-from gpunode.clouds.hyperstack_catalog import Catalog
+from gpunode.clouds.hyperstack_catalog import Catalog, can_hibernate
 from gpunode.node import Json
 from gpunode.plan.firewall import Rule
 from gpunode.plan.rental import PREFIX, Order, Rental, slug
@@ -36,15 +36,21 @@ def _attached(vm: Vm) -> dict[str | None, int]:
     return {a.volume: a.size for a in vm.volume_attachments or [] if a.is_current}
 
 
+def _hibernation(instance_id: str, keeps_address: bool) -> str:
+    return f"{VMS}/{instance_id}/hibernate?retain_ip={str(keeps_address).lower()}"
+
+
 class Hyperstack(Cloud):
     TITLE = "Hyperstack"
     TRIES = 2
     SILENCE_MEANS_A_DUD = False
     PLANTS_HOST_KEY = True
+    NODE_KEY = "the key to your whole Hyperstack account"
 
     def __init__(self, url: str, key: str) -> None:
         super().__init__()
         self._api = HyperstackApi(url, {"api_key": key})
+        self._url, self._key = url.rstrip("/"), key
         self._catalog = Catalog(self._api)
         self._site = hyperstack_site.Site(self._api)
 
@@ -71,7 +77,8 @@ class Hyperstack(Cloud):
                 status += f" ({self._api.parse(str, events, 'instance_events', -1, 'message')})"
         hosts = {"public": vm.floating_ip, "private": vm.fixed_ip}
         addresses = {route: f"{host}:22" for route, host in hosts.items() if host}
-        return Instance(str(vm.id), vm.name, state, status, addresses, details=vm)
+        is_parked = vm.status.upper() == "HIBERNATED"  # SHUTOFF bills in full
+        return Instance(str(vm.id), vm.name, state, status, addresses, "", vm, is_parked)
 
     def list_instances(self) -> list[Instance]:
         vms = self._api.listed(Vm, VMS, "instances", f"{PREFIX}-")
@@ -117,8 +124,31 @@ class Hyperstack(Cloud):
         return str(self._api.parse(int, self._api.post(VMS, body), "instances", 0, "id"))
 
     def start(self, instance: Instance) -> None:
-        action = "hibernate-restore" if instance.status.upper() == "HIBERNATED" else "start"
+        action = "hibernate-restore" if instance.is_parked else "start"
         self._api.call("GET", f"{VMS}/{instance.id}/{action}", safe=False)  # a GET that acts
+
+    def park(self, instance: Instance, keeps_address: bool) -> None:
+        if instance.state == "running":
+            self._api.call("GET", _hibernation(instance.id, keeps_address), safe=False)
+        elif instance.state == "stopped":  # only one that runs can hibernate
+            self.start(instance)
+
+    def why_it_cannot_park(self, instance: Instance) -> str | None:
+        vm: Vm = instance.details
+        if vm.flavor and not can_hibernate(vm.flavor, vm.region):
+            return f"{vm.flavor.name} cannot hibernate"
+        return None
+
+    def node_key(self, instance_id: str, token: str, then: str, keeps_address: bool) -> Json:
+        probe = {"method": "GET", "url": f"{self._url}{VMS}/{instance_id}"}
+        act = probe | {"url": self._url + _hibernation(instance_id, keeps_address)}
+        if then == "destroy":
+            act = probe | {"method": "DELETE"}
+        return {"title": self.TITLE, "headers": {"api_key": self._key}, "probe": probe, "act": act}
+
+    def balance(self) -> float:
+        body = self._api.read("/billing/user-credit/credit")
+        return self._api.parse(float, body, "data", "credit")
 
     def destroy(self, instance_id: str) -> None:
         try:
@@ -128,12 +158,17 @@ class Hyperstack(Cloud):
 
     def price(self, instance: Instance) -> float:
         vm: Vm = instance.details
-        has_gpu = vm.flavor and vm.status.upper() != "HIBERNATED"  # SHUTOFF bills in full
-        return (
-            (self._catalog.flavor_price(vm.flavor) if vm.flavor and has_gpu else 0)
-            + (self._catalog.rate("PublicIP") if vm.floating_ip else 0)
-            + self._catalog.volume_price(sum(_attached(vm).values()))
+        volume_gb = sum(_attached(vm).values())
+        return self._catalog.price(vm.flavor, volume_gb, bool(vm.floating_ip), instance.is_parked)
+
+    def price_if(self, instance: Instance, rental: Rental, is_parked: bool) -> float:
+        if is_parked == instance.is_parked:
+            return self.price(instance)
+        vm: Vm = instance.details
+        has_address = rental.machine["public_ip"] and (
+            rental.parking.keeps_address or not is_parked
         )
+        return self._catalog.price(vm.flavor, sum(_attached(vm).values()), has_address, is_parked)
 
     def user(self, instance: Instance) -> str:
         image = (instance.details.image or "").lower()

@@ -42,6 +42,9 @@ class Size(Reply):
     disk: float = 0
     gpu: str | None = None
     gpu_count: int | None = None
+    no_hibernation: bool | None = Field(
+        None, validation_alias=AliasPath("features", "no_hibernation")
+    )
 
 
 class Flavor(Size):
@@ -84,6 +87,7 @@ class Vm(Named):
     status: str
     flavor: Size | None = None
     image: str | None = Field(None, validation_alias=AliasPath("image", "name"))
+    region: str | None = Field(None, validation_alias=AliasPath("environment", "region"))
     fixed_ip: str | None = None
     floating_ip: str | None = None
     labels: list[str] | None = None

@@ -21,8 +21,25 @@ def _has_gpu(flavor: Flavor, wanted: str) -> bool:
     return plain(wanted) in spans
 
 
-def _is_spot(flavor: Flavor) -> bool:
+def _is_spot(flavor: Size) -> bool:
     return flavor.name.endswith("-spot")
+
+
+def can_hibernate(flavor: Size, region: str | None) -> bool:
+    """The flag is not always set for those that Hyperstack's documentation rules out."""
+    gpu = (flavor.gpu or "").upper()
+    is_ruled_out = not gpu or "A4000" in gpu or (region == "US-1" and "H100-80G-SXM5" in gpu)
+    return not (flavor.no_hibernation or is_ruled_out or _is_spot(flavor))
+
+
+def _able_to_park(flavors: list[Flavor]) -> list[Flavor]:
+    able = [flavor for flavor in flavors if can_hibernate(flavor, flavor.region_name.upper())]
+    if flavors and not able:
+        raise Unfit(
+            f"{flavors[0].name} cannot hibernate, and a stopped VM bills in full; choose another "
+            "flavor, or do without parking and write then: destroy in limits"
+        )
+    return able
 
 
 def _gpus(flavor: Flavor) -> gpus.Gpus | None:
@@ -86,6 +103,14 @@ class Catalog:
     def volume_price(self, size_gb: float) -> float:
         return self.rate("Cloud-SSD") * size_gb if size_gb else 0
 
+    def price(
+        self, size: Size | None, volume_gb: float, has_address: bool, is_parked: bool
+    ) -> float:
+        """A hibernated VM's root disk is stored, and billed, like a volume."""
+        own = size and (self.volume_price(size.disk) if is_parked else self.flavor_price(size))
+        address = self.rate("PublicIP") if has_address else 0
+        return (own or 0) + address + self.volume_price(volume_gb)
+
     def _image(self, rental: Rental) -> str:
         region, oldest = rental.machine["region"], rental.oldest_driver
         names = [i.name for i in self._images.get(_FOR_EVER) if i.region_name.upper() == region]
@@ -107,16 +132,18 @@ class Catalog:
     def offers(self, rental: Rental, oldest: float) -> list[Offer]:
         machine = rental.machine
         flavors, image = _fitting(self._flavors.get(oldest), rental), self._image(rental)
-        extras = self.rate("PublicIP") if machine["public_ip"] else 0
-        extras += self.volume_price(rental.volume.size_gb if rental.volume else 0)
+        flavors = _able_to_park(flavors) if rental.parking.is_planned else flavors
+        volume_gb, has_address = rental.volume.size_gb if rental.volume else 0, machine["public_ip"]
+        keeps_address = has_address and rental.parking.keeps_address
         offers = [
             Offer(
                 f.name,
                 f"{f.name} in {f.region_name}",
-                self.flavor_price(f) + extras,
+                self.price(f, volume_gb, has_address, is_parked=False),
                 details=image,
                 gpus=_gpus(f),
                 disk_gb=f.disk,
+                parked_usd_per_hour=self.price(f, volume_gb, keeps_address, is_parked=True),
             )
             for f in flavors
             if f.stock_available

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from gpunode.clouds import Connect, budget, first_login, pace, removal
+from gpunode.clouds import Connect, budget, first_login, pace, parking, removal
 from gpunode.clouds.base import Cloud, Instance, Offer, Report
 from gpunode.clouds.errors import CloudError, Dud, NoStock, NotYet, Unsure
 from gpunode.clouds.first_login import Way
@@ -32,6 +32,7 @@ class Renter:
         self._report = report
         self._sold_out: set[str] = set()
         self._bad_hosts: set[str] = set()
+        self._outgoing: str | None = None  # a parked machine, kept until its successor works
         self._started = pace.now()
 
     def obtain(self) -> Rented:
@@ -49,7 +50,7 @@ class Renter:
         raise CloudError(f"no machine came up ({'; '.join(duds)}); try again, or choose another")
 
     def revive(self, instance_id: str, way: Way) -> Rented:
-        """For a machine that has served. It is given up only if it is spot, or holds no data."""
+        """For a machine that has served. It is given up only by `if_taken`, or if it is empty."""
         self._cloud.expect_account(self._order.account)
         instance = removal.look_up(self._cloud, instance_id)
         if not instance or instance.state == "deleting":
@@ -61,17 +62,7 @@ class Renter:
         try:
             running = self._await_running(instance_id, is_new=False)
         except (NoStock, Dud) as error:
-            if self._cloud.DISKS_OUTLIVE_MACHINES:
-                fix = "try later, or choose another flavor, which keeps the volumes"
-                raise CloudError(f"the machine cannot run now ({error}); {fix}") from None
-            if not self._order.machine.get("spot"):
-                raise CloudError(
-                    f"the machine cannot run now ({error}); try later, or give up its disk with "
-                    f"pulumi up --replace '**::{self._order.node}/machine'"
-                ) from None
-            self._report.warn(f"the spot machine {instance_id} was taken away ({error})")
-            removal.destroy(self._cloud, instance_id, self._report)
-            return self.obtain()
+            return self._after_failed_start(instance, error)
         self._cloud.equip(running, self._order, self._report)
         was_resumed = instance.state != "running"
         for _ in pace.polls(self._cloud.LISTING_SECONDS):  # its ports may lag behind
@@ -80,14 +71,40 @@ class Renter:
         way = followed(self._cloud, running, self._order, way)
         return self._finish(instance_id, way, was_resumed)
 
+    def _after_failed_start(self, before: Instance, error: CloudError) -> Rented:
+        cloud, machine = self._cloud, self._order.machine
+        found = removal.look_up(cloud, before.id)
+        is_taken = isinstance(error, NoStock) or bool(found and found.state == "stopped")
+        if before.is_parked or is_taken:
+            # A start that stays queued would begin to bill at some later time.
+            with contextlib.suppress(CloudError):
+                parking.park(cloud, before.id, self._order.parking.keeps_address, self._report)
+        is_reclaimed = machine.get("spot") and not cloud.DISKS_OUTLIVE_MACHINES
+        wish = machine.get("if_taken", "replace" if is_reclaimed else "fail")
+        if wish == "fail" or not (is_taken or is_reclaimed):
+            fix = "choose another flavor, which keeps the volumes"
+            if not cloud.DISKS_OUTLIVE_MACHINES:
+                how = f"pulumi up --replace '**::{self._order.node}/machine'"
+                fix = f"give up its disk with {how}" + " or if_taken: replace" * is_taken
+            raise CloudError(f"the machine cannot run now ({error}); try later, or {fix}") from None
+        lost = "" if cloud.DISKS_OUTLIVE_MACHINES else ", and its own disk is lost"
+        self._report.warn(f"{before.id} was taken away ({error}); it is replaced{lost}")
+        if cloud.RENTS_BESIDE:
+            self._outgoing = before.id
+        else:
+            self._choose()  # raises if there is no other
+            removal.destroy(cloud, before.id, self._report)
+        return self.obtain()
+
     def _keep_only(self, instance_id: str | None, found: list[Instance]) -> None:
         for other in found:
             if other.id != instance_id:
-                self._report.warn(f"deleting the machine {other.id}, which an earlier try left")
+                if other.id != self._outgoing:
+                    self._report.warn(f"deleting the machine {other.id}, which an earlier try left")
                 removal.destroy(self._cloud, other.id, self._report)
 
     def _adopt(self) -> str | None:
-        found = self._cloud.carrying(self._order.token)
+        found = [i for i in self._cloud.carrying(self._order.token) if i.id != self._outgoing]
         wanted = (self._order.token, self._order.shape_id)
         usable = [i for i in found if i.mark == wanted and i.state != "deleting"]
         best = min(

@@ -50,7 +50,10 @@ def _instance(row: InstanceRow) -> Instance:
     said = " ".join((row.status_msg or "").split())[-200:]
     status = (row.actual_status or "being set up") + (f" ({said})" if said else "")
     host = str(row.machine_id or "")
-    return Instance(str(row.id), row.label or "", state, status, _addresses(row), host, row)
+    # One that has crashed, is frozen or waits for its GPU may bill again at any time.
+    is_parked = state == "stopped" and row.intended_status == "stopped"
+    addresses = _addresses(row)
+    return Instance(str(row.id), row.label or "", state, status, addresses, host, row, is_parked)
 
 
 def _label(order: Order) -> str:
@@ -61,10 +64,13 @@ class Vast(Cloud):
     TITLE = "Vast.ai"
     TRIES = 4
     LAST_RESORTS = ("proxy",)
+    RENTS_BESIDE = True
+    NODE_KEY = "Vast.ai's key for that one instance"
 
     def __init__(self, url: str, key: str) -> None:
         super().__init__()
         self._api = VastApi(url, {"Authorization": f"Bearer {key}"})
+        self._url = url.rstrip("/")
         self._searches: dict[str, pace.Shared[list[OfferRow]]] = {}
 
     @staticmethod
@@ -127,6 +133,24 @@ class Vast(Cloud):
             # The start stays queued, and would begin to bill at some later time.
             self._api.change(instance.id, state="stopped")
             raise
+
+    def park(self, instance: Instance, keeps_address: bool) -> None:
+        self._api.change(instance.id, state="stopped")
+
+    def node_key(self, instance_id: str, token: str, then: str, keeps_address: bool) -> Json:
+        probe = {"method": "GET", "url": f"{self._url}/api/v0/instances/{instance_id}/"}
+        act: Json = {"method": "PUT", "body": {"state": "stopped"}}
+        if then == "destroy":
+            act = {"method": "DELETE", "body": {}}
+        calls = {"probe": probe, "act": probe | act}
+        return {"title": self.TITLE, "variable": containers.KEY_VARIABLE, **calls}
+
+    def balance(self) -> float:
+        return self._api.credit()
+
+    def price_if(self, instance: Instance, rental: Rental, is_parked: bool) -> float:
+        row: InstanceRow = instance.details
+        return (row.storage_total_cost if is_parked else row.dph_total) or 0
 
     def destroy(self, instance_id: str) -> None:
         self._api.destroy(instance_id)

@@ -92,6 +92,9 @@ class VastApi(Api):
     def account(self) -> int:
         return self.parse(int, self.call("GET", "/api/v0/users/current", safe=True), "id")
 
+    def credit(self) -> float:
+        return self.parse(float, self.call("GET", "/api/v0/users/current", safe=True), "credit")
+
     def search(self, query: Json) -> list[OfferRow]:
         body = self.call("POST", "/api/v0/bundles/", safe=True, json=query)
         return self.parse(list[OfferRow], body, "offers")

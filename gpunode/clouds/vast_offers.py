@@ -111,7 +111,9 @@ def _offer(row: OfferRow, rental: Rental) -> Offer | None:
     capability = f"{row.compute_cap / 100:.1f}" if row.compute_cap else ""
     gpus = Gpus(row.gpu_name or "GPU", row.num_gpus or 0, row.gpu_ram or 0, capability)
     host = str(row.machine_id or row.id)
-    return Offer(str(row.id), text, hourly + disk, host, traffic, bid, gpus)
+    return Offer(
+        str(row.id), text, hourly + disk, host, traffic, bid, gpus, parked_usd_per_hour=disk
+    )
 
 
 def ranked(rows: list[OfferRow], rental: Rental) -> list[Offer]:

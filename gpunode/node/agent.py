@@ -17,9 +17,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from gpunode.node import Json, files, runs, steps, transfer
+from gpunode.node import Json, files, parking, runs, steps, transfer
 from gpunode.node.errors import StepError
 from gpunode.node.layout import Layout
+from gpunode.node.limits import use
+from gpunode.node.limits.folder import Folder
 from gpunode.node.records import StepFiles
 
 HEARTBEAT_SECONDS = 2
@@ -53,6 +55,7 @@ class Operations:
         place = Layout.from_json(layout)
         place.state.mkdir(parents=True, exist_ok=True, mode=0o700)
         files.write_json(place.owner_file, owner)
+        use.hold(place)
 
     def release(self, layout: Json, node: str, token: str) -> list[str]:
         place = Layout.from_json(layout)
@@ -60,6 +63,24 @@ class Operations:
 
     def ping(self) -> None:
         pass
+
+    def is_parked(self, layout: Json) -> bool:
+        return parking.is_parked(Layout.from_json(layout))
+
+    def park(self, layout: Json, token: str) -> None:
+        parking.park(_ours(layout, token))
+
+    def resume(self, layout: Json, planned: list[str]) -> list[Json]:
+        return parking.resume(Layout.from_json(layout), planned)
+
+    def deliver_key(self, layout: Json, token: str, key: Json) -> None:
+        Folder(_ours(layout, token)).deliver(self._archive, key)
+
+    def expect_parking(self, layout: Json) -> None:
+        Folder(Layout.from_json(layout)).expect_parking()
+
+    def limits(self, layout: Json) -> Json:
+        return Folder(Layout.from_json(layout)).report()
 
     def hardware(self, layout: Json, **request: Any) -> Json:
         from gpunode.node import facts
@@ -85,8 +106,8 @@ class Operations:
         # A renamed node has taken the step over by the time its old name is deleted.
         if action == "remove" and not (ours and stored.record().get("node") == step["node"]):
             return {"result": {}}
-        if not ours:
-            raise StepError("another stack has taken this host over; use gpunode forget")
+        if parking.is_parked(_ours(layout, owner["token"])) and action != "remove":
+            raise StepError("the node is parked; run pulumi up with a refresh")
         self.claim(layout, owner)
         folder = runs.start_or_join(stored, step, action, run_id, self._emit)
         joined = folder.name.split("-")[1]
@@ -109,6 +130,12 @@ class Operations:
 
 def _is_ours(layout: Layout, token: str) -> bool:
     return bool(files.read_json(layout.owner_file).get("token", token) == token)
+
+
+def _ours(layout: Json, token: str) -> Layout:
+    if not _is_ours(place := Layout.from_json(layout), token):
+        raise StepError("another stack has taken this host over; use gpunode forget")
+    return place
 
 
 def _serve(request: Json, archive: bytes) -> None:

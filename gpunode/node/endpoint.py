@@ -45,7 +45,11 @@ class Endpoint:
     def _switch_proxy(self) -> None:
         port, keys = self.params["port"], list(self.job.secrets["api_keys"].values())
         text, revision = proxy.configuration(
-            port, self.params["engine_port"], self.params["routes"], keys
+            port,
+            self.params["engine_port"],
+            self.params["routes"],
+            keys,
+            "counts_use" in self.params,
         )
         service = services.Service(self.proxy_name, [])
         caddy.converge(self.job, service, self.params["caddy"], text, revision, port)

@@ -48,6 +48,10 @@ class Layout:
         return self.state / "owner.json"
 
     @property
+    def parked_file(self) -> Path:
+        return self.state / "parked.json"
+
+    @property
     def steps(self) -> Path:
         return self.state / "steps"
 

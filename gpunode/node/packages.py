@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import os
 import shutil
+import ssl
 import time
 from collections.abc import Sequence
 
@@ -67,3 +69,10 @@ def purge(job: Job, names: Sequence[str]) -> None:
     with job.exclusively("packages"):
         job.run(["apt-mark", "unhold", *names], "could not release the packages")
         job.run([*_APT, "purge", *names], "could not remove the packages", env=_APT_ENV)
+
+
+def ensure_authorities(job: Job) -> None:
+    """A bare container trusts no server."""
+    trusted = ssl.get_default_verify_paths()
+    if not trusted.cafile and not (trusted.capath and os.listdir(trusted.capath)):
+        install(job, ["ca-certificates"])

@@ -6,6 +6,7 @@ import json
 import re
 
 from gpunode.node import Json, files, loopback
+from gpunode.node.limits import use
 
 REVISION_HEADER = "X-Gpunode-Proxy"
 NO_ADMIN = {"disabled": True, "config": {"persist": False}}
@@ -44,10 +45,10 @@ def _matcher(route: str) -> Json:
 
 
 def configuration(
-    port: int, engine_port: int, routes: list[str], keys: list[str]
+    port: int, engine_port: int, routes: list[str], keys: list[str], counts_use: bool = False
 ) -> tuple[str, str]:
     """The file's text, and the revision that a proxy running it names when it refuses."""
-    revision = files.fingerprint([port, engine_port, routes, sorted(keys)])
+    revision = files.fingerprint([port, engine_port, routes, sorted(keys), *["use"] * counts_use])
     engine = f"127.0.0.1:{engine_port}"
     # Caddy flushes streams as they come. Setting flush_interval would also keep the engine
     # generating for a client that has left.
@@ -70,6 +71,8 @@ def configuration(
         "admin": NO_ADMIN,
         "apps": {"http": {"servers": {"proxy": server}}},
     }
+    if counts_use:
+        use.count_in(document, port)
     return json.dumps(document, indent=1), revision
 
 

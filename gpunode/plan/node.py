@@ -7,13 +7,16 @@ from gpunode.node import Json
 from gpunode.plan import access, agents, gpu_needs
 from gpunode.plan.custom import custom_steps, secret_named
 from gpunode.plan.drafts import Draft
+from gpunode.plan.limits import plan_parking, with_limits
 from gpunode.plan.login import Login
 from gpunode.plan.needs import Load, Needs
 from gpunode.plan.nodes import BASE, EndpointPlan, NodePlan, StepPlan, waiting_for
+from gpunode.plan.parking import Parking
 from gpunode.plan.renting import on_a_volume, plan_rental
 from gpunode.plan.serving import download_sources, engine_steps
 from gpunode.plan.setting import Setting, tool_settings
 from gpunode.spec.problems import Problems
+from gpunode.spec.rented import RentedMachine
 from gpunode.spec.stack import Stack
 
 _PROXY_GB = 0.3
@@ -78,6 +81,7 @@ def _steps(
     draft: Draft,
     needs: Needs,
     shares: dict[str, float],
+    parking: Parking,
     stack: Stack,
     setting: Setting,
     problems: Problems,
@@ -109,6 +113,7 @@ def _steps(
         steps = waiting_for(
             gpu_needs.driver_step(draft.engines, needs.oldest_driver, group, stack), steps
         )
+    steps = with_limits(steps, parking, isinstance(group.machine, RentedMachine))
     context: Json = {
         "timeout": group.timeouts.step,
         "github": setting.github,
@@ -139,7 +144,10 @@ def plan_node(draft: Draft, stack: Stack, setting: Setting, problems: Problems) 
         )
         for engine in engines
     ]
-    if rental := plan_rental(draft.name, draft.group_name, needs, stack, setting, problems):
+    parking = plan_parking(draft, setting, problems)
+    if rental := plan_rental(
+        draft.name, draft.group_name, needs, parking, stack, setting, problems
+    ):
         rental = rental.model_copy(update={"opened": access.cloud_rules(draft, stack)})
     return NodePlan(
         name=draft.name,
@@ -151,7 +159,7 @@ def plan_node(draft: Draft, stack: Stack, setting: Setting, problems: Problems) 
         rental=rental,
         timeouts=group.timeouts,
         needs=needs,
-        steps=_steps(draft, needs, shares, stack, setting, problems),
+        steps=_steps(draft, needs, shares, parking, stack, setting, problems),
         endpoints={
             engine.name: EndpointPlan(
                 [model["name"] for model in engine.models],
@@ -163,6 +171,7 @@ def plan_node(draft: Draft, stack: Stack, setting: Setting, problems: Problems) 
         },
         uses=[use for its in uses.values() for use in its],
         load=Load(demands=list(filter(None, demands))),
+        parking=parking,
         cluster=draft.cluster,
         exposure=access.exposure(draft, stack),
         agents=agents.plans(draft, stack, setting, problems),

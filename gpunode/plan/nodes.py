@@ -7,12 +7,14 @@ from gpunode.plan.cluster import ClusterPlan
 from gpunode.plan.login import Login
 from gpunode.plan.models import Use
 from gpunode.plan.needs import Load, Needs
+from gpunode.plan.parking import Parking
 from gpunode.plan.rental import Rental
 from gpunode.spec.agents import Agent
 from gpunode.spec.stack import Timeouts
 
 BASE, DRIVER, VOLUME = "base", "driver", "volume"
 FIREWALL, WIREGUARD, FRONT = "firewall", "wireguard", "gateway"
+LIMITS = "limits"
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class NodePlan:
     endpoints: dict[str, EndpointPlan]
     uses: list[Use] = field(default_factory=list)
     load: Load = field(default_factory=Load)
+    parking: Parking = field(default_factory=Parking)
     cluster: ClusterPlan | None = None
     exposure: Exposure = field(default_factory=Exposure)
     agents: dict[str, AgentPlan] = field(default_factory=dict)

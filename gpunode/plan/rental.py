@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gpunode.node import Json, files
 from gpunode.plan.firewall import Rule, ingress
 from gpunode.plan.needs import Load
+from gpunode.plan.parking import Parking
 
 PREFIX = "gpunode"
 _STACK_DIGITS = 6
@@ -65,6 +66,7 @@ class Rental(BaseModel):
     oldest_driver: int = 0
     oldest_capability: str = ""
     load: Load = Load()
+    parking: Parking = Parking()
     download_gb: float = 0
     leaves_gpu_open: bool = False
     leaves_count_open: bool = False

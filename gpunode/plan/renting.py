@@ -4,6 +4,7 @@ from gpunode.node import Json, files
 from gpunode.plan.login import NEW_MACHINE_SECONDS
 from gpunode.plan.needs import Needs
 from gpunode.plan.nodes import VOLUME, StepPlan, waiting_for
+from gpunode.plan.parking import Parking
 from gpunode.plan.rental import Rental, VolumePlan, lasting_name
 from gpunode.plan.setting import Setting
 from gpunode.spec import properties
@@ -88,6 +89,7 @@ def plan_rental(
     node: str,
     group_name: str,
     needs: Needs,
+    parking: Parking,
     stack: Stack,
     setting: Setting,
     problems: Problems,
@@ -114,6 +116,7 @@ def plan_rental(
         **_of_machine(machine),
         volume=volume,
         boot_volume=_boot_volume(node, machine, volume, setting),
+        parking=parking,
         needs_gpu=needs.gpu,
         oldest_driver=needs.oldest_driver,
         oldest_capability=needs.oldest_capability,

@@ -42,6 +42,8 @@ Country = Annotated[
     AfterValidator(str.upper),
 ]
 
+KeyScope = Literal["own", "account"] | None
+
 
 class Volume(Section):
     """A disk for the models."""
@@ -61,6 +63,8 @@ class RentedMachine(Section):
     BILLS: ClassVar[bool] = True
     HAS_FIREWALL: ClassVar[bool] = False
     HAS_VOLUMES: ClassVar[bool] = False
+    NODE_KEY: ClassVar[KeyScope] = None  # by which a node can stop itself
+    WIPED_BY_PARKING: ClassVar[str | None] = None
     # A change in a key of either kind means another machine. The rest are wishes for new ones.
     PLACE: ClassVar[set[str]] = set()
     SHAPE: ClassVar[set[str]]
@@ -83,6 +87,8 @@ class RentedMachine(Section):
 
 
 class CloudMachine(RentedMachine):
+    NODE_KEY: ClassVar[KeyScope] = "own"
+
     max_usd_per_hour: Price | None = None
     """The most that a new node may cost, with its address and disks."""
     spot: bool = False
@@ -93,12 +99,17 @@ class CloudMachine(RentedMachine):
     """Up to four labels of your own, for the cloud's console."""
     user: User | None = None
     """The login, if not the image's usual one."""
+    if_taken: Annotated[Literal["fail", "replace"], one_of("fail", "replace")] | None = None
+    """For a resume that finds its GPU taken: `fail` leaves the node parked, and `replace` gives
+    up the machine's own disk for another machine. `fail` by default, unless `spot` is set."""
 
 
 class HyperstackMachine(CloudMachine):
     """Virtual machines on Hyperstack."""
 
     HAS_OWN_KERNEL = HAS_FIREWALL = HAS_VOLUMES = True
+    NODE_KEY = "account"
+    WIPED_BY_PARKING = "/ephemeral"
     PLACE: ClassVar = {"region", "environment"}
     SHAPE: ClassVar = {"flavor", "gpu", "gpu_count", "image", "public_ip", "spot", "user"}
 

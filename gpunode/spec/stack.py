@@ -9,6 +9,7 @@ from gpunode.spec.agents import Agent
 from gpunode.spec.base import Section, is_blank
 from gpunode.spec.engines import ENGINE_TYPES, Engine, EngineType, Installed
 from gpunode.spec.hosts import Discovery, Fabrics
+from gpunode.spec.limits import Limits, WrittenLimits
 from gpunode.spec.machines import Machine
 from gpunode.spec.mirror import Mirror
 from gpunode.spec.rented import Price, Volume
@@ -143,6 +144,10 @@ class Group(Section):
     """How many nodes, named `<group>-0` and so on; 1 by default. `ssh` has one for each host."""
     role: Line = "inference"
     """A label for the outputs."""
+    state: Annotated[Literal["running", "parked"], one_of("running", "parked")] = "running"
+    """`parked` gives up the GPUs and keeps the models; see [limits](limits.md#parking)."""
+    limits: WrittenLimits = Limits()
+    """When a node parks or destroys itself. `false` says that it has no limit on purpose."""
     engines: Annotated[
         dict[Name, Engine],
         BeforeValidator(_named_engines, json_schema_input_type=dict[Name, Engine | None]),

@@ -23,7 +23,9 @@ def wait(status):
 environment = h.EnvironmentApi(client).create_environment(h.CreateEnvironment(name="e", region="CANADA-1"))
 key = h.KeypairApi(client).import_key_pair(h.ImportKeypairPayload(name="k", environment_name="e", public_key="ssh-ed25519 A"))
 seen["account"] = h.OrganizationApi(client).retrieve_organization_information().organization.id
-seen["flavor"] = h.FlavorApi(client).list_flavors().data[0].flavors[0].name
+flavor = h.FlavorApi(client).list_flavors().data[0].flavors[0]
+seen["flavor"], seen["features"] = flavor.name, flavor.features
+seen["credit"] = h.CreditApi(client).get_user_credit().data.credit
 image = h.ImageApi(client).list_images().images[0].images[0].name
 seen["price"] = json.loads(h.PricebookApi(client).get_pricebook_without_preload_content().data)[0]["value"]
 request = dict(name="a", environment_name="e", key_name="k", flavor_name=seen["flavor"], image_name=image)
@@ -89,6 +91,8 @@ def test_hyperstacks_client():
         assert json.loads(assets.run(python, "-c", HYPERSTACK, f"{simulator.url}/v1")) == {
             "account": 1,
             "flavor": "n3-H100x1",
+            "features": {"no_hibernation": False},
+            "credit": 50,
             "price": "2.500000000",
             "vm": ["H100-80G-PCIe", "ATTACHED", ["b"], "10.0.0.0/8", "v"],
             "volume": True,

@@ -1,5 +1,6 @@
 """Look-ups and refusals against the real control plane, without Pulumi or hosts."""
 
+import json
 import os
 from unittest import mock
 
@@ -8,6 +9,8 @@ import pytest
 from dynamic_providers import cloud as provider
 from gpunode.clouds.errors import CloudError, Unfit
 from gpunode.clouds.forecast import forecast
+from gpunode.clouds.openstack import node_keys
+from gpunode.node.limits import switch
 from gpunode.plan.rental import Order
 from gpunode.remote import keys
 from tests.support import nodes
@@ -93,3 +96,55 @@ def test_novas_and_neutrons_own_refusals(project):
         cloud.api.call("network", "POST", "/routers", json={"router": {}})
     with pytest.raises(CloudError, match="has no right to do that"):
         cloud.api.call("network", "POST", "/networks", json={"network": {"shared": True}})
+
+
+def test_a_nodes_credential_opens_only_its_own_server(project, monkeypatch):
+    def attempt(key, method, url, **more):
+        switch.call(key | {"other": {"method": method, "url": url, **more}}, "other")
+
+    def statuses():
+        return {server["id"]: server["status"] for server in project.servers()}
+
+    compute, image = project.own.compute, project.own.image.find_image(IMAGE).id
+    disk = {"uuid": image, "source_type": "image", "destination_type": "volume", "volume_size": 5}
+    wish = {"flavor_id": compute.find_flavor("small").id, "networks": "none"}
+    wish["block_device_mapping"] = [disk | {"boot_index": 0}]
+    own, other = (compute.create_server(name=name, **wish).id for name in ("own", "other"))
+    eventually(lambda: set(statuses().values()) == {"ACTIVE"})
+    cloud, token = provider.connect("openstack"), "0" * 12
+    key, servers = cloud.node_key(own, token, "park", False), cloud.api.endpoint("compute")
+    assert project.password not in json.dumps(key)
+    keystone = f"{cloud.api.endpoint('identity')}/users/{project.user}/application_credentials"
+    for method, url, more in (
+        ("GET", f"{servers}/servers", {}),
+        ("GET", f"{servers}/servers/detail", {}),
+        ("GET", f"{servers}/servers/{other}", {}),
+        ("POST", f"{servers}/servers/{other}/action", {"body": {"shelve": None}}),
+        ("DELETE", f"{servers}/servers/{other}", {}),
+        ("DELETE", f"{servers}/servers/{own}", {}),
+        ("GET", f"{cloud.api.endpoint('block_storage')}/volumes", {}),
+        ("POST", keystone, {"body": {"application_credential": {"name": "wider"}}}),
+    ):
+        with pytest.raises(switch.KeyRefused):
+            attempt(key, method, url, **more)
+    switch.call(key, "act")
+    eventually(lambda: statuses() == {own: "SHELVED_OFFLOADED", other: "ACTIVE"})
+
+    successor = cloud.node_key(own, token, "destroy", False)
+    cloud.revoke_node_keys(token, but=successor["name"])
+    with pytest.raises(switch.KeyRefused):
+        switch.call(key, "probe")
+    switch.call(successor, "act")
+    eventually(lambda: statuses() == {other: "ACTIVE"})
+
+    # As a Keystone from before access rules would make it.
+    everything = {"service": "compute", "method": "GET", "path": "/**"}
+    monkeypatch.setattr(node_keys, "_rule", lambda call: everything | {"method": call["method"]})
+    with pytest.raises(CloudError, match="does not hold a credential to its access rules"):
+        cloud.node_key(other, token, "park", False)
+    cloud.revoke_node_keys(token)
+    identity = project.own.identity
+    assert not [
+        *identity.application_credentials(project.user),
+        *identity.access_rules(project.user),
+    ]

@@ -89,7 +89,7 @@ class Hyperstack(Simulator):
         self._ids = itertools.count(501)
         self.vms, self.volumes, self.keypairs, self.environments = {}, {}, {}, {}
         self.add_environment("default-CANADA-1", "CANADA-1")
-        self.sold_out = set()
+        self.sold_out, self.without_hibernation = set(), set()
         self.operator = "203.0.113.7"  # the address that logins come from
         self.prices = {"H100-80G-PCIe": 2.5, "H100-80G-SXM5": 3.2, "H100-80G-PCIe-spot": 2}
         self.prices |= {
@@ -194,8 +194,8 @@ class Hyperstack(Simulator):
         """Also what the console and a spot reclaim do."""
         with self.lock:
             del self.vms[vm["id"]]
-            if vm["_host"]:
-                vm["_host"].stop()
+            if "_guest" in vm:
+                vm["_guest"].delete()
             for volume in self.volumes.values():
                 for attachment in volume["attachments"]:
                     if attachment["instance_id"] == vm["id"] and attachment["status"] != "DETACHED":
@@ -203,7 +203,8 @@ class Hyperstack(Simulator):
 
     def _boot(self, vm):
         """What the image and cloud-init would do."""
-        host = self.hosts.start()
+        vm["_guest"] = self.new_guest("systemd")
+        host = vm["_guest"].power_on()
         script = [
             "useradd -m -s /bin/bash -p '*' ubuntu",
             "mkdir /home/ubuntu/.ssh; rm -r /home/admin/.ssh",
@@ -226,6 +227,18 @@ class Hyperstack(Simulator):
         host.run("\n".join([*script, "mkdir /ephemeral"]))
         vm.update(_host=host, _booting=False)
 
+    def _restore(self, vm):
+        host = vm["_guest"].power_on()
+        attached = self._shown(vm)["volume_attachments"]
+        for attachment in attached:
+            disk = self.disk_file(attachment["volume"])
+            rig("disk", host.name, disk, Path(attachment["device"]).name)
+        if attached:
+            host.reboot()  # now with its disks
+        if vm["floating_ip"]:
+            rig("float", host.name, vm["floating_ip"])
+        vm.update(_host=host, _open=True, _booting=False)
+
     def log_in(self, address, order):
         host = address.partition("@")[2].removesuffix(":22")
         vm = next((v for v in self.machines() if host in (v["floating_ip"], v["fixed_ip"])), None)
@@ -245,6 +258,7 @@ class Hyperstack(Simulator):
             "name": name,
             "gpu": gpu,
             "gpu_count": count,
+            "features": {"no_hibernation": name in self.without_hibernation},
             **sizes,
         }
 
@@ -270,6 +284,10 @@ class Hyperstack(Simulator):
     def pricebook(self, request):
         rows = [{"name": name, "value": f"{value:.9f}"} for name, value in self.prices.items()]
         return [*rows, {"name": "vCPU", "value": "0E-9"}]
+
+    @route("GET", "/v1/billing/user-credit/credit")
+    def credit(self, request):
+        return ok(data={"credit": 50.0, "threshold": 0, "can_create_instance": True})
 
     @route("GET", "/v1/auth/organizations")
     def organization(self, request):
@@ -467,12 +485,19 @@ class Hyperstack(Simulator):
         }[action]
         if vm["status"] != before:
             raise bad(f"VM {vm['name']} must be {before}.")
+        if action == "hibernate" and vm["flavor"]["features"]["no_hibernation"]:
+            raise bad("Hibernation is not supported for this flavor.")
         if action == "hibernate-restore" and self.strikes("restore_without_stock"):
             raise bad(f"Not Enough Stock of {vm['flavor']['gpu']}.")
         if action == "hibernate" and request.query.get("retain_ip") != "true":
             vm.update(floating_ip=None, floating_ip_status="NO FLOATING IP")
         if action == "hibernate" and vm["_host"]:
             vm["_host"].run("find /ephemeral -mindepth 1 -delete")
+            vm["_host"] = None
+            vm["_guest"].power_off()
+        if action == "hibernate-restore" and "_guest" in vm:
+            vm["_booting"] = True
+            self.in_background(lambda: self._restore(vm))
         self._pass(vm, meanwhile, after)
         return ok()
 

@@ -9,6 +9,8 @@ import time
 import urllib.parse
 from dataclasses import dataclass
 
+from tests.support.guests import Guest
+
 ALWAYS = float("inf")
 TIME_SCALE = 0.05  # for the tests that go through Pulumi
 
@@ -87,7 +89,7 @@ class Simulator:
             for name, function in vars(type(self)).items()
             if hasattr(function, "route")
         ]
-        self._threads = []
+        self._threads, self._guests = [], []
         self.reset()
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.simulator = self
@@ -102,6 +104,12 @@ class Simulator:
         self._server.server_close()
         for thread in self._threads:
             thread.join()
+        for guest in self._guests:
+            guest.delete()
+
+    def new_guest(self, kind):
+        self._guests.append(Guest(self.hosts, kind, [self._server.server_port]))
+        return self._guests[-1]
 
     def reset(self):
         self.accounts = {"key": 1}  # by API key; all that is simulated belongs to account 1

@@ -1,16 +1,13 @@
 """Vast.ai's API, after its OpenAPI description and its Python client."""
 
-import contextlib
 import itertools
 import json
 import operator
 import shlex
-import socket
-import socketserver
-import threading
 
 from gpunode.remote.errors import Refused, Unreachable
 from tests.simulators.server import Answer, Dropped, Simulator, route
+from tests.support.guests import Relay
 
 INSTANCE = r"/api/v0/instances/(\d+)/"
 _GAPS = {"PUT /api/v0/asks": 4.5, "DELETE /api/v0/instances": 3, "GET /api/v0/instances": 2}
@@ -57,6 +54,7 @@ _QUIRKS = (
     "onstart_has_no_effect",
     "less_disk",
     "other_gpu",
+    "no_instance_key",
 )
 
 
@@ -83,31 +81,6 @@ def _holds(value, conditions):
     return all(_OPERATORS[name](value, coerced(wanted)) for name, wanted in conditions.items())
 
 
-class _Port(socketserver.ThreadingTCPServer):
-    """A published port, which leads to a host's sshd."""
-
-    daemon_threads = True
-
-    def __init__(self, target):
-        super().__init__(("127.0.0.1", 0), None)
-        self._target, self.number = target, self.server_address[1]
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-
-    def finish_request(self, client, address):
-        def carry(source, sink):
-            with contextlib.suppress(OSError):
-                while data := source.recv(1 << 16):
-                    sink.sendall(data)
-            with contextlib.suppress(OSError):
-                sink.shutdown(socket.SHUT_RDWR)
-
-        with contextlib.suppress(OSError), socket.create_connection((self._target, 22)) as host:
-            for end in (client, host):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=carry, args=(client, host), daemon=True).start()
-            carry(host, client)
-
-
 class Vast(Simulator):
     FAULTS = (
         *_STUCK,
@@ -124,6 +97,8 @@ class Vast(Simulator):
         "create_reply_lost",
         "no_money",
         "start_queued",
+        "start_never_scheduled",
+        "stop_fails",
         "delete_fails",
         "one_item_list",
     )
@@ -165,18 +140,21 @@ class Vast(Simulator):
         if request.path == "/api/v0/gpu_names/unique/":
             raise Answer(200, {"gpu_names": ["RTX 4090"]})
         key = (request.headers["Authorization"] or "").removeprefix("Bearer ")
-        if key not in self.accounts:
+        own = next((i for i in self.instances.values() if i["_api_key"] == key), None)
+        if own and request.path != f"/api/v0/instances/{own['id']}/":
+            raise refusal(401, "auth_error", "This key is for one instance.")
+        if key not in self.accounts and not own:
             raise refusal(
                 401 if self.strikes("bad_key_as_401") else 404, "auth_error", "Invalid user key"
             )
         if self.strikes("session_expired"):
             raise Answer(404, {"success": False, "msg": "Session expired. Please log in again."})
         name = f"{request.method} {'/'.join(request.path.split('/')[:4])}"
-        if self.clock() - self._last_call.get(name, -100) < _GAPS.get(name, 0) - 1e-6:
+        if self.clock() - self._last_call.get((key, name), -100) < _GAPS.get(name, 0) - 1e-6:
             self.throttled += 1
             raise Answer(429, f"API requests too frequent endpoint threshold={_GAPS[name]}")
-        self._last_call[name] = self.clock()
-        return self.accounts[key]
+        self._last_call[key, name] = self.clock()
+        return self.accounts.get(key, 1)
 
     # What happens with time.
 
@@ -197,7 +175,7 @@ class Vast(Simulator):
         faults, numbers = instance["_faults"], {}
         for way, fault in (("direct", "direct_unreachable"), ("proxy", "proxy_refuses")):
             works = not faults & {fault, "ssh_silent"}
-            port = _Port(instance["_host"].ip) if instance["_host"] and works else None
+            port = Relay((instance["_host"].ip, 22)) if instance["_host"] and works else None
             numbers[way] = port.number if port else 1 if self.hosts else next(self._ports)
             if works:
                 instance["_ports"][numbers[way]] = port
@@ -208,8 +186,7 @@ class Vast(Simulator):
 
     def _unpublish(self, instance):
         for port in filter(None, instance["_ports"].values()):
-            port.shutdown()
-            port.server_close()
+            port.close()
         instance.update(_ports={}, ports=None)
 
     def stop(self, instance):
@@ -218,13 +195,16 @@ class Vast(Simulator):
             self._unpublish(instance)
             instance.update(actual_status="exited", intended_status="stopped", cur_state="stopped")
             instance["_due"] = None
+            if instance["_host"]:
+                instance["_host"] = None
+                instance["_guest"].power_off()
 
     def remove(self, instance):
         with self.lock:
             del self.instances[instance["id"]]
             self._unpublish(instance)
             if instance["_host"]:
-                instance["_host"].stop()
+                instance["_guest"].delete()
 
     def rewrite_keys(self, instance):
         """As Vast.ai does after some hours: only attached keys stay."""
@@ -232,12 +212,14 @@ class Vast(Simulator):
         instance["_host"].run(f"echo {text} >/root/.ssh/authorized_keys")
 
     def _boot(self, instance):
-        host = self.hosts.start("container")
+        instance["_guest"] = self.new_guest("container")
+        host = instance["_guest"].power_on()
         (host.root / "root/onstart.sh").write_text(instance["onstart"])
         (host.root / "root/.bashrc").write_text(
             "[ -e ~/.no_auto_tmux ] || { echo 'open terminal failed: not a terminal'; exit 1; }\n"
         )
-        host.run("rm -r /root/.ssh; bash /root/onstart.sh || true")
+        key = "" if "no_instance_key" in instance["_faults"] else instance["_api_key"]
+        host.run(f"rm -r /root/.ssh; CONTAINER_API_KEY={key} bash /root/onstart.sh || true")
         if instance["_faults"] & {"key_refused", "onstart_has_no_effect"}:
             host.run(": >/root/.ssh/authorized_keys")
         instance.update(_host=host, _booting=False)
@@ -309,7 +291,7 @@ class Vast(Simulator):
         return {
             "success": True,
             "new_contract": instance["id"],
-            "instance_api_key": "of-the-instance",
+            "instance_api_key": instance["_api_key"],
         }
 
     def _instance(self, offer, body, faults):
@@ -340,6 +322,7 @@ class Vast(Simulator):
             "storage_total_cost": storage,
             "start_date": 1790000000.5,
             "_faults": faults,
+            "_api_key": f"of-the-instance-{self.created}",
             "_due": self.clock() + 3,
             "_listed_from": self.clock() + self.listing_delay,
             "_host": None,
@@ -398,13 +381,22 @@ class Vast(Simulator):
         instance = self._existing(request, number)
         instance["label"] = request.body.get("label", instance["label"])
         if request.body.get("state") == "stopped":
+            if self.strikes("stop_fails"):
+                raise refusal(200, "invalid_args", "The host does not respond.")
             self.stop(instance)
         elif request.body.get("state") == "running":
             instance["intended_status"] = "running"
             if self.strikes("start_queued"):
                 message = "Required resources are currently unavailable, state change queued."
                 raise refusal(200, "resources_unavailable", message)
+            if self.strikes("start_never_scheduled"):
+                return {"success": True}
             instance.update(cur_state="running", _due=self.clock() + 3)
+            if "_guest" in instance and not (instance["_host"] or instance["_booting"]):
+                instance["_booting"] = True
+                self.in_background(
+                    lambda: instance.update(_host=instance["_guest"].power_on(), _booting=False)
+                )
         return {"success": True}
 
     @route("POST", f"{INSTANCE}ssh/")

@@ -135,6 +135,7 @@ def test_the_base_step_waits_for_apt(stack, hosts):
             "status": "working",
             "failure": None,
             "urls": None,
+            "limits": {},
         }
         host.run("systemctl stop upgrades")
         assert process.wait() == 0, log.read_text()

@@ -282,7 +282,7 @@ def test_a_container_is_on_loopback_gets_its_gpus_and_is_started_again(stack, ri
         stack.configure({"chat": {"machine": machine, "steps": STEPS}}).up()
         assert (daemon.machines(), note(stack)) == ([container], ["made"])
 
-        daemon.run("stop", container)
+        assert "it is parked" in stack.gpunode("park") and not daemon.run("ps", "--quiet")
         removed = stack.configure({"chat": {"machine": machine}}).up("--refresh=false")
         assert "Its work stays on the machine" in removed.text
         stack.destroy()

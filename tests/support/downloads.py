@@ -84,6 +84,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         file.seek(first)
         if self.command == "HEAD":
             return
+        if path in self.server.holds:
+            self.server.holds[path].wait()
         if path in self.server.cuts:
             self.wfile.write(file.read(max(self.server.cuts[path] - first, 0)))
         elif path in self.server.seconds:
@@ -108,6 +110,7 @@ class Downloads(http.server.ThreadingHTTPServer):
         self.files, self.redirects, self.tokens = {}, {}, {}
         self.cuts = {}  # a path, and the byte at which its download breaks off
         self.seconds = {}  # a path, and how long its download takes
+        self.holds = {}  # a path, and the event that its download waits for
         self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 

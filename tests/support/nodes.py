@@ -55,7 +55,8 @@ class Node:
         inputs["token"] = node_token(self.stack_token, rental.node)
         if kind == "machine":
             inputs |= {"account": self.state["claim"]["account"], "private_key": _private_key()}
-            inputs |= {"condition": "running", "labels": rental.machine["labels"]}
+            inputs |= {"labels": rental.machine["labels"], **machine.parking_inputs(rental.parking)}
+            inputs["context"]["wakes"] = rental.parking.wakes
         return inputs
 
     @property

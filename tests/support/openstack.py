@@ -9,12 +9,14 @@ import secrets
 import shlex
 import shutil
 import threading
+import urllib.parse
 from pathlib import Path
 
 import openstack
 import yaml
 
 from tests.support import assets
+from tests.support.guests import Guest
 from tests.support.hosts import FOLDER, NET, rig
 from tests.support.stacks import eventually
 
@@ -27,6 +29,7 @@ _FOLLOWED_TABLES = (
     *("neutron.floatingips", "neutron.securitygrouprules", "neutron.securitygroupportbindings"),
     "neutron.portsecuritybindings",
 )
+_NOVA = 5  # its port, counted from Keystone's
 _KINDS = ("server", "volume", "network", "router", "port", "security group", "floating ip")
 
 
@@ -86,8 +89,8 @@ class Project:
             self._thread.join()
         for server in self.servers():  # all projects share four GPUs
             self.admin.compute.delete_server(server["id"])
-        for host in self._running.values():
-            host.stop()
+        for guest in self._running.values():
+            guest.power_off()
         shutil.rmtree(FOLDER / "disks" / self.id, ignore_errors=True)
         if self._failure:
             raise self._failure
@@ -146,8 +149,8 @@ class Project:
 
     @property
     def host(self):
-        [host] = self._running.values()
-        return host
+        [guest] = self._running.values()
+        return guest.host
 
     def disk_file(self, volume_id):
         return self.folder / f"{volume_id}.img"
@@ -176,9 +179,7 @@ class Project:
         with self._lock:
             active = {s["id"]: s for s in self.servers() if s["status"] == "ACTIVE"}
             for server_id in self._running.keys() - active.keys():
-                host = self._running.pop(server_id)
-                host.run("sync")
-                host.stop()
+                self._running.pop(server_id).power_off()
             for server in active.values() if self.is_booting and self.hosts else ():
                 # One that is being deleted loses its parts one by one.
                 with contextlib.suppress(openstack.exceptions.NotFoundException):
@@ -199,7 +200,7 @@ class Project:
                     assets.run("losetup", "--set-capacity", loop)
         if server["id"] not in self._running:
             self._running[server["id"]] = self._boot(server, volumes)
-        host = self._running[server["id"]]
+        host = self._running[server["id"]].host
         addresses = [ip.floating_ip_address for ip in self.own.network.ips(port_id=port.id)]
         if self._open.get(host) != (wanted := (addresses, self._admits(port))):
             self._open[host] = wanted
@@ -224,7 +225,9 @@ class Project:
             FOLDER / "disks" / self.id / next(volume.id for volume in volumes if volume.is_bootable)
         )
         has_served = root.exists()
-        host = self.hosts.start(root_disk=root)
+        keystone = urllib.parse.urlsplit(self.entry["auth"]["auth_url"]).port
+        guest = Guest(self.hosts, "systemd", [keystone, keystone + _NOVA], root)
+        host = guest.power_on()
         for volume in (volume for volume in volumes if not volume.is_bootable):
             rig("disk", host.name, self.disk_file(volume.id), f"virtio-{volume.id[:20]}")
         if server["id"] not in self.seen:
@@ -235,7 +238,7 @@ class Project:
                 self._cloud_init(host, server)
         if has_served:
             host.reboot()  # now with its disks
-        return host
+        return guest
 
     def _cloud_init(self, host, server):
         header, _, text = (

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import urllib.parse
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from gpunode.clouds import pace
@@ -13,7 +14,7 @@ from gpunode.clouds.openstack.refusals import refusal
 from gpunode.errors import suggestion
 from gpunode.node import Json
 
-Service = Literal["compute", "network", "block_storage", "image"]
+Service = Literal["compute", "network", "block_storage", "image", "identity"]
 
 _TRIES = 3
 # Tags in a create request need the first. Selectel's own examples send them at the second.
@@ -24,6 +25,7 @@ class Scope(NamedTuple):
     project: str
     region: str
     regions: list[str]  # all that have servers
+    user: str
 
 
 @contextlib.contextmanager
@@ -70,7 +72,7 @@ class Api:
             raise Unfit(f"OpenStack has the regions {', '.join(regions)}; write one as region")
         if region and region not in regions:
             raise Unfit(f"OpenStack has no region {region}; {suggestion(region, regions)}")
-        return Scope(access.project_id, region or regions[0], regions)
+        return Scope(access.project_id, region or regions[0], regions, access.user_id)
 
     @functools.cached_property
     def _nova_version(self) -> str:
@@ -79,6 +81,21 @@ class Api:
         if newest < _OLDEST_NOVA:
             raise CloudError("this OpenStack is older than the release Pike; use another cloud")
         return ".".join(map(str, newest))
+
+    def endpoint(self, service: Service) -> str:
+        from keystoneauth1.adapter import Adapter
+
+        with _translated():  # Keystone's own class gives that method another meaning
+            return str(Adapter.get_endpoint(getattr(self._connection, service))).rstrip("/")
+
+    @property
+    def trust(self) -> Json:
+        """How a node is to check the services' certificates, as we do."""
+        verify = self._config.get_requests_verify_args()[0]
+        if isinstance(verify, str):
+            with _translated():
+                return {"authority": Path(verify).read_text("ascii", "ignore")}
+        return {} if verify else {"insecure": True}
 
     def _once(self, service: Service, method: str, path: str, request: Json) -> Json:
         assert self.scope

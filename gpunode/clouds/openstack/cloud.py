@@ -1,12 +1,13 @@
 """OpenStack behind the contract of all clouds. What a server attaches is made by components."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 
 from gpunode.clouds.base import Cloud, Disk, Extra, Instance, Offer, Report
 from gpunode.clouds.errors import CloudError, Gone
-from gpunode.clouds.openstack import marks, servers, vetting, volumes
+from gpunode.clouds.openstack import marks, node_keys, servers, vetting, volumes
 from gpunode.clouds.openstack.api import Api
 from gpunode.clouds.openstack.catalog import Catalog
 from gpunode.clouds.openstack.credentials import Credentials
@@ -26,6 +27,7 @@ class OpenStack(Cloud):
     PLANTS_HOST_KEY = True
     TELLS_PRICES = False
     DISKS_OUTLIVE_MACHINES = True
+    NODE_KEY = "an application credential for that one server, if the cloud takes one"
 
     def __init__(self, credentials: Credentials) -> None:
         super().__init__()
@@ -83,6 +85,25 @@ class OpenStack(Cloud):
 
     def start(self, instance: Instance) -> None:
         servers.wake(self.api, instance)
+
+    def park(self, instance: Instance, keeps_address: bool) -> None:
+        """The floating IP is on the port, and stays in any case."""
+        if instance.state != "starting":
+            servers.act(self.api, instance.id, "shelve")
+
+    def node_key(self, instance_id: str, token: str, then: str, keeps_address: bool) -> Json:
+        return node_keys.make(self.api, instance_id, token, then)
+
+    def revoke_node_keys(self, token: str, but: str | None = None) -> None:
+        node_keys.revoke(self.api, token, but)
+
+    def tidy(self, rental: Rental, token: str | None) -> None:
+        if token:
+            with contextlib.suppress(CloudError):  # their servers are gone, so they open nothing
+                self.revoke_node_keys(token)
+
+    def price_if(self, instance: Instance, rental: Rental, is_parked: bool) -> float:
+        return 0 if is_parked else float(rental.machine.get("usd_per_hour", 0))
 
     def destroy(self, instance_id: str) -> None:
         if servers.get(self.api, instance_id).status == "SOFT_DELETED":  # it holds its volumes

@@ -51,7 +51,11 @@ def instance(server: Json) -> Instance:
     if status == "ERROR":
         reason = " ".join(server.get("fault", {}).get("message", "").split())[:300].rstrip(".")
         status += f" ({reason or 'Nova gives no reason'})"
-    return Instance(server["id"], server["name"], _state(server), status, details=server)
+    state = _state(server)
+    is_parked = state == "stopped" and status in SHELVED  # one that is only off bills in full
+    return Instance(
+        server["id"], server["name"], state, status, details=server, is_parked=is_parked
+    )
 
 
 def get(api: Api, server_id: str) -> Instance:

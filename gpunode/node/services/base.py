@@ -94,6 +94,10 @@ class Manager(abc.ABC):
         processes.kill_marked(self.layout, name)
         files.remove(self.folder(name))
 
+    def reconfigure(self) -> None:
+        """Take note that the node was parked or resumed."""
+        return
+
     @abc.abstractmethod
     def prepare(self, job: Job) -> None:
         """Install what the manager itself needs."""

@@ -84,9 +84,14 @@ class Supervisor(Manager):
 
     def _configure(self) -> None:
         # One file, since `[include]` would put the folder's name through a glob and a format.
-        programs = [self.definition(name) for name in self.names()]
+        names = [] if self.layout.parked_file.exists() else self.names()
+        programs = [self.definition(name) for name in names]
         parts = [_CONFIGURATION, *(path.read_text() for path in programs if path.exists())]
         files.write(self.layout.services / "supervisord.conf", "\n".join(parts))
+
+    def reconfigure(self) -> None:
+        if self._start_script.exists():
+            self._configure()
 
     def _start(self, job: Job) -> None:
         package = tools.python_package(job, tools.SUPERVISOR)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import ssl
-
 from gpunode.node import Json, accounts, guard, packages, processes, services, tunnel_keys
 from gpunode.node.job import Job
 from gpunode.node.layout import ENGINE_USER
@@ -32,9 +29,7 @@ def apply(job: Job) -> Json:
     if layout.privileged:
         packages.wait_for_apt(job)
         accounts.ensure(job, ENGINE_USER)
-        trusted = ssl.get_default_verify_paths()
-        if not trusted.cafile and not (trusted.capath and os.listdir(trusted.capath)):
-            packages.install(job, ["ca-certificates"])
+        packages.ensure_authorities(job)
     accounts.private_folder(layout, layout.engine_home, ENGINE_USER)
     guard.apply(job)
     return tunnel_keys.apply(job)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gpunode.node import Json, files, loopback, proxy, services
+from gpunode.node import Json, files, loopback, parking, proxy, services
 from gpunode.node.endpoint import Endpoint
 from gpunode.node.errors import StepError
 from gpunode.node.explain import first_fatal
@@ -26,6 +26,8 @@ def check(job: Job) -> list[str]:
         if loopback.status_of(job.params["engine_port"], endpoint.engine.READY_PATH) != 200:
             drift.append("the engine is not ready")
     drift += [f"the model {name} is not served" for name in endpoint.engine.unpublished_models()]
+    if parking.resume_mark(job.layout, job.name).exists():
+        drift.append("it has not been tested since the node was resumed")
     return list(dict.fromkeys(drift))
 
 
@@ -34,13 +36,16 @@ def apply(job: Job) -> Json:
     figures = job.record.get("result", {}).get("tests", {})
     # A run that was cut off may have switched without testing.
     untested = job.layout.steps / job.name / "untested"
+    resumed = parking.resume_mark(job.layout, job.name)
     if (
         untested.exists()
+        or resumed.exists()
         or not job.record
         or _serving(job.record["params"]) != _serving(job.params)
     ):
         figures = {}
     untested.touch()
+    resumed.unlink(missing_ok=True)
     paused = _pause_leaving_engines(job, endpoint.manager)
     try:
         changed = endpoint.switch()

@@ -1,0 +1,88 @@
+"""The step that starts a node's watchdog. The cloud's key goes to it, and never to the state."""
+
+import contextlib
+
+from dynamic_providers import cloud, runtime
+from dynamic_providers.step import Step, StepLifecycle
+from gpunode.clouds.errors import CloudError, Unsure
+from gpunode.node import Json
+from gpunode.plan.login import Connection
+from gpunode.plan.rental import node_token
+
+
+def _token(props: Json) -> str:
+    return node_token(props["connection"]["owner"]["token"], props["node"])
+
+
+def _new_key(props: Json) -> Json:
+    params, place = props["params"], props["context"].get("cloud")
+    if not place or params["enforced_by"] != "node":
+        return {}
+    instance_id = props["machine"].partition("#")[0].partition(":")[2]
+    found = cloud.of(place)
+    return found.node_key(instance_id, _token(props), params["then"], params["keeps_address"])
+
+
+def _revoke(props: Json, but: str | None = None) -> None:
+    if place := props["context"].get("cloud"):
+        with contextlib.suppress(CloudError):  # as where none could be made
+            cloud.of(place).revoke_node_keys(_token(props), but)
+
+
+def _deliver(props: Json, key: Json) -> None:
+    from gpunode.remote import pool
+
+    connection = Connection(**props["connection"])
+    place = {"layout": connection.layout, "token": connection.owner["token"]}
+    pool.patiently(
+        lambda: pool.session(connection).call("deliver_key", **place, key=key),
+        connection,
+        connection.patience(props["context"].get("ssh")),
+        runtime.Row(props).progress,
+    )
+
+
+def _warn_of_fallback(props: Json, result: Json) -> None:
+    if reason := result.get("reason"):
+        runtime.Row(props).warn(
+            f"the node cannot enforce its limits ({reason}), so they hold only while gpunode "
+            "watch runs; start it on a machine that stays on, and write enforced_by: watch"
+        )
+
+
+class LimitsLifecycle(StepLifecycle):
+    def apply(self, news: Json) -> Json:
+        refusal: Json = {}
+        try:
+            key = _new_key(news)
+        except CloudError as error:  # the watchdog must count all the same
+            key = {}
+            refusal = {
+                "reason": error.message.partition("; ")[0],
+                "may_pass": type(error) is Unsure,
+            }
+        _deliver(news, key)
+        context = news["context"] | {"life": news["machine"]}  # which changes with each resume
+        result = super().apply(news | {"context": context}) | refusal
+        _revoke(news, but=key.get("name") if result["enforced_by"] == "node" else None)
+        _warn_of_fallback(news, result)
+        return result
+
+    def read(self, olds: Json) -> Json:
+        _warn_of_fallback(olds, olds["result"])
+        found = super().read(olds)
+        if found and olds["result"].get("may_pass"):
+            return {"condition": "the node has no key yet"}
+        return found
+
+    def delete(self, olds: Json) -> None:
+        super().delete(olds)
+        if olds["connection"]:
+            _revoke(olds)
+
+
+LIFECYCLE = LimitsLifecycle()
+
+
+class LimitsStep(Step, module="gpunode", name="Step"):
+    LIFECYCLE = LIFECYCLE

@@ -1,0 +1,99 @@
+"""`gpunode watch`. The nodes count for themselves; this acts on what they say."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from gpunode.cli import doctor
+from gpunode.cli.machines import Machines
+from gpunode.cli.state import Node, State
+from gpunode.errors import GpunodeError
+from gpunode.node import Json
+from gpunode.node.limits.clock import span
+from gpunode.remote import pool
+
+
+@dataclass
+class _Memory:
+    life: object
+    deadline: float  # of max_uptime, for when the node does not answer
+
+
+def time_left(left: dict[str, float]) -> str:
+    return ", ".join(f"{name} in {span(s)}" if s else f"{name} reached" for name, s in left.items())
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._memory: dict[str, _Memory] = {}
+        self._said: dict[str, str] = {}
+
+    def _say(self, name: str, text: str, detail: str = "") -> None:
+        """Only what is new, where a change in `detail` is nothing new."""
+        if self._said.get(name) != text:
+            self._said[name] = text
+            print(
+                f"{time.strftime('%Y-%m-%d %H:%M:%S')} {name}: {text}{detail}\n", end="", flush=True
+            )
+
+    def _left(self, node: Node) -> tuple[dict[str, float], str]:
+        """The seconds until each limit, and why some are not known."""
+        longest, life = node.parking.max_uptime or float("inf"), node.machine.get("generation")
+        now, life = time.time(), (node.machine.get("instance"), life, longest)
+        if node.name not in self._memory or self._memory[node.name].life != life:
+            self._memory[node.name] = _Memory(life, now + longest)
+        memory = self._memory[node.name]
+        try:
+            told: Json = pool.session(node.connection).call("limits", layout=node.connection.layout)
+        except GpunodeError as error:
+            told = {"failure": error.message}
+        if left := told.get("left"):
+            memory.deadline = now + left.get("max_uptime", longest)
+            return left, ""
+        # Silence is no idleness: the node may be serving others, whom its firewall lets in.
+        left = {"max_uptime": max(memory.deadline - now, 0)} if node.parking.max_uptime else {}
+        return left, told.get("failure") or "its watchdog is not set up; run pulumi up"
+
+    def _look(self, node: Node, machines: Machines) -> bool:
+        if node.claim and all(instance.is_parked for instance in machines.of(node)):
+            self._memory.pop(node.name, None)
+            self._say(node.name, "it is parked or gone")
+            return True
+        left, problem = self._left(node)
+        if reached := next((name for name, seconds in left.items() if not seconds), None):
+            end = machines.destroy if node.parking.then == "destroy" else machines.park
+            self._say(node.name, f"{reached} is reached, so {end(node)}")
+            del self._memory[node.name]
+            return True
+        text = f"its use is not known ({problem})" if problem else "watching"
+        self._say(node.name, text, f"; {time_left(left)}" if left else "")
+        return not problem
+
+    def round(self, machines: Machines, names: list[str]) -> bool:
+        """Whether all that has limits could be judged."""
+
+        def one(node: Node) -> bool:
+            try:
+                return self._look(node, machines)
+            except Exception as error:  # no one node may end the watch over the others
+                self._say(node.name, f"error: {error}")
+                return False
+
+        nodes = [node for node in machines.state.nodes.values() if node.parking.limits]
+        chosen = [node for node in nodes if not names or {node.name, node.group} & {*names}]
+        if not chosen:
+            self._say("the stack", "no node has limits; add some, and run pulumi up")
+            return False
+        with ThreadPoolExecutor(doctor.AT_ONCE) as threads:
+            return all(list(threads.map(one, chosen)))
+
+    def keep_on(self, machines: Machines, names: list[str], seconds: float) -> None:
+        while True:
+            self.round(machines, names)
+            time.sleep(seconds)
+            try:
+                fresh = Machines(State(machines.state.project))
+                fresh.keys()
+                machines = fresh
+            except GpunodeError as error:
+                self._say("the stack", f"going on with the last state that was read: {error}")

@@ -1,0 +1,44 @@
+"""The watchdog's files, which the engines' user cannot read. These paths are stored data."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from gpunode.node import Json, files, locks
+from gpunode.node.layout import Layout
+
+
+class Folder:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.path = layout.root / "limits"
+        self.code = self.path / "code.zip"
+        self.script = self.path / "start.sh"
+        self.lock = self.path / "lock"
+        self.settings = self.path / "settings.json"
+        self.key = self.path / "key.json"
+        self.new_key = self.path / "new-key.json"
+        self.clock = self.path / "clock.json"
+        self.parking = self.path / "parking"  # so that the next boot is known to be a resume
+
+    def deliver(self, archive: bytes, key: Json) -> None:
+        """Beside the step, so that no key of a cloud is among a resource's inputs."""
+        self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with files.replacing(self.code, 0o600) as file:
+            file.write(archive)
+        files.write_json(self.new_key, key)
+
+    def expect_parking(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not keep a node billing
+            self.parking.touch()
+        os.sync()
+
+    def report(self) -> Json:
+        """For `gpunode status` and `gpunode watch`. Empty without limits."""
+        if not (clock := files.read_json(self.clock)):
+            return {}
+        shown = {key: clock.get(key) for key in ("left", "busy", "failure", "enforced_by", "then")}
+        if not locks.is_held(self.lock):
+            return shown | {"left": {}, "failure": "its watchdog does not run; run pulumi up"}
+        return shown

@@ -1,0 +1,118 @@
+"""The service. It counts in any case, and acts if it has the means."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+from gpunode.node import Json, files, locks, parking
+from gpunode.node.errors import StepError
+from gpunode.node.layout import Layout
+from gpunode.node.limits import clock, switch
+from gpunode.node.limits.folder import Folder
+from gpunode.node.limits.peers import Peers
+from gpunode.node.limits.use import Use
+
+_LONGEST_PAUSE = 60  # between two calls to the cloud
+
+
+def machine_uuid() -> str:
+    try:
+        return Path("/sys/class/dmi/id/product_uuid").read_text().strip().lower()
+    except OSError:
+        return ""
+
+
+class Watchdog:
+    def __init__(self, folder: Folder, settings: Json) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._clock = files.read_json(folder.clock)
+        self._use = Use(folder.layout, settings["ports"])
+        self._peers = Peers(settings["peers"]) if "peers" in settings else None
+        self._next_call, self._pause = 0.0, 1.0
+        self._failure: str | None = None
+        self._is_under_way_until = 0.0  # by a call that was, or may have been, accepted
+
+    def tick(self) -> None:
+        folder, settings, now = self._folder, self._settings, clock.Moment.now()
+        asked, is_new_boot = files.stamp(folder.parking), self._clock.get("boot") != now.boot
+        counted = self._clock = clock.advanced(self._clock, settings, now, bool(asked))
+        if busy := self._use.look():
+            counted["idle"] = 0
+        if self._peers:
+            if busy:
+                self._peers.used = time.monotonic()
+            counted["idle"] = min(counted["idle"], self._peers.idle())
+        if parking.is_parked(folder.layout):
+            counted["uptime"] = counted["idle"] = 0
+        left = clock.left(counted, settings)
+        is_due = not all(left.values())
+        if not is_due:
+            self._failure, self._pause = None, 1.0
+        self._save(left, busy)
+        if asked and (is_new_boot or now.time - asked[1] / 1e9 > clock.LONGEST_REBOOT):
+            folder.parking.unlink(missing_ok=True)
+        if is_due and settings["enforced_by"] == "node" and time.monotonic() >= self._next_call:
+            self._act(min(left, key=left.__getitem__))
+            self._save(left, busy)
+
+    def _save(self, left: dict[str, float], busy: str) -> None:
+        silent = ", ".join(self._peers.silent) if self._peers else ""
+        unheard = silent and f"it does not hear from {silent}, whose use does not count"
+        told = {key: self._settings[key] for key in ("enforced_by", "then")}
+        told |= {"left": left, "busy": busy, "failure": self._failure or unheard or None}
+        with contextlib.suppress(OSError):  # a full disk must not keep a node billing
+            files.write_json(self._folder.clock, self._clock | told)
+
+    def _expect_effect(self, seconds: float) -> None:
+        self._is_under_way_until = max(self._is_under_way_until, time.monotonic() + seconds)
+
+    def _act(self, limit: str) -> None:
+        """Again and again while the node runs: a cloud may accept a call and not act on it."""
+        then = self._settings["then"]
+        try:
+            if self._settings["is_rented"]:
+                self._folder.expect_parking()
+                switch.call(files.read_json(self._folder.key), "act")
+            else:
+                parking.park(self._folder.layout)
+        except Exception as error:
+            if isinstance(error, switch.Unsure) and not self._failure:
+                self._expect_effect(_LONGEST_PAUSE)
+            # A cloud that is already parking the node refuses to do it twice.
+            if time.monotonic() > self._is_under_way_until:
+                self._folder.parking.unlink(missing_ok=True)
+            said = error if isinstance(error, StepError) else type(error).__name__
+            self._failure = f"it could not {then} itself, and keeps trying: {said}"
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        else:
+            self._expect_effect(clock.LONGEST_REBOOT)
+            self._failure = None
+            self._pause = _LONGEST_PAUSE if self._settings["is_rented"] else 1
+        self._next_call = time.monotonic() + self._pause
+        with contextlib.suppress(OSError):
+            print(f"{limit} is reached: {self._failure or f'asked to {then}'}", flush=True)
+
+
+def main() -> None:
+    """Ends with status 0 if it is not needed."""
+    settings = files.read_json(Path(sys.argv[1]))
+    # A copy of the disk, as from a snapshot, must not end the machine that it was taken from.
+    if not settings or settings["uuid"] not in ("", machine_uuid()):
+        return
+    folder = Folder(Layout.from_json(settings["layout"]))
+    for _ in range(5):  # a report holds it for a moment
+        if lock := locks.try_lock(folder.lock):
+            break
+        time.sleep(0.1)
+    else:
+        return
+    with lock:
+        watchdog = Watchdog(folder, settings)
+        shortest = min(settings[name] for name in clock.LIMITS if name in settings)
+        while True:
+            watchdog.tick()
+            time.sleep(min(max(shortest / 20, 0.2), 5))

@@ -1,0 +1,260 @@
+"""Limits in the stack file, the watchdog's clock, and what counts as use."""
+
+import http.server
+import subprocess
+import threading
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpunode.node import files, loopback, proxy
+from gpunode.node.layout import Layout
+from gpunode.node.limits import clock, switch, use, watchdog
+from gpunode.node.limits.clock import Moment
+from gpunode.node.limits.folder import Folder
+from gpunode.node.limits.peers import Peers
+from gpunode.plan import limits
+from gpunode.spec.limits import Limits
+from gpunode.spec.problems import SpecError
+from tests.support import assets
+from tests.support.nodes import MACHINES
+from tests.support.plans import node, params, plan
+from tests.support.stacks import eventually
+
+VAST, HYPERSTACK = MACHINES["vast"], MACHINES["hyperstack"]
+ENGINES = {"ollama": {"model": "smol", "device": "cpu"}}
+SETTINGS = {"idle": 600, "max_uptime": 3600, "life": "vast:1", "is_rented": True}
+
+
+@pytest.mark.parametrize(
+    ("machine", "written", "said"),
+    [
+        (HYPERSTACK, {"idle": "1h"}, r"limits\.enforced_by: is missing.*whole account"),
+        ("docker", {"idle": "1h", "enforced_by": "node"}, "cannot stop itself; write watch"),
+        ("local", {"idle": "1h", "then": "destroy"}, r"limits\.then: .* never destroyed"),
+        (VAST, {"then": "destroy"}, "limits: sets no limit; add idle or max_uptime"),
+        (VAST, {"idle": 30}, r"limits\.idle: 30 is no duration"),
+        (VAST, {"idle": "1h", "then": "stop"}, r"limits\.then: 'stop' is not known"),
+        (VAST, True, "limits: must be a mapping"),
+    ],
+)
+def test_bad_limits_are_refused(machine, written, said):
+    with pytest.raises(SpecError, match=said):
+        node(machine=machine, limits=written)
+
+
+def test_only_a_group_that_bills_without_a_word_on_limits_is_warned_of():
+    def is_warned(**group):
+        return any("has no limit" in text for text in plan({"g": group}).warnings)
+
+    assert is_warned(machine=VAST) and is_warned(machine=VAST, limits={"resume": "manual"})
+    for keys in ({"limits": False}, {"limits": {"maxUptime": "1d"}}, {"state": "Parked"}):
+        assert not is_warned(machine=VAST, **keys)
+    assert not is_warned(machine="docker") and not is_warned(machine="local")
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_lost"),
+    [
+        ({"models_dir": "/ephemeral"}, True),
+        ({"models_dir": "//srv/../ephemeral/models/"}, True),
+        ({"models_dir": "/ephemeral2"}, False),
+        ({"models_dir": "/ephemeral/m", "volume": {"size_gb": 1}}, False),
+        ({}, False),
+    ],
+)
+def test_models_on_the_ephemeral_disk_are_announced(keys, is_lost):
+    warnings = plan({"g": {"machine": HYPERSTACK, **keys}}).warnings
+    assert any("models_dir: parking wipes /ephemeral" in text for text in warnings) == is_lost
+
+
+def test_every_other_step_waits_for_the_limits():
+    keys = {"machine": HYPERSTACK, "engines": {"vllm": {"model": "a/b"}}, "volume": {"size_gb": 9}}
+    planned = node(**keys, steps={"own": "true"}, limits={"idle": "1h", "enforced_by": "node"})
+    covered = {"limits"}
+    for step in planned.steps[1:]:
+        assert covered & set(step.after)
+        covered.add(step.name)
+    assert params(planned, "limits")["ports"] == [params(planned, "serve.vllm")["port"]]
+    assert "counts_use" not in params(node(**keys), "serve.vllm")
+
+
+@pytest.mark.parametrize("mode", ["tunnel", "https", "wireguard"])
+def test_the_address_is_kept_where_clients_know_it(mode):
+    keys = {"machine": HYPERSTACK, "engines": ENGINES, "access": mode}
+    planned = node(**keys, limits={"idle": "1h", "enforced_by": "node"})
+    assert planned.rental.parking.keeps_address == (mode != "tunnel")
+    assert params(planned, "limits")["keeps_address"] == (mode != "tunnel")
+
+
+def test_a_preview_says_who_enforces():
+    def described(machine, **more):
+        planned = node(machine=machine, engines=ENGINES, limits={"idle": "90m", **more})
+        return limits.describe(planned, "a key", 0.0125)
+
+    assert described(VAST, max_uptime="1d") == (
+        "g: a node parks after 1h30m without use or 1d of uptime, by itself, with a key; "
+        "parked, it bills $0.0125 an hour"
+    )
+    assert described(VAST, then="destroy").endswith("with a key; its disk is lost")
+    assert described("docker").endswith("but only while gpunode watch runs")
+
+
+def test_gpunode_resume_wakes_and_rents_only_what_it_names():
+    groups = {"a": {"machine": VAST, "limits": {"resume": "manual"}}, "b": {"machine": VAST}}
+
+    def wishes(**environment):
+        nodes = plan(groups, environment=environment).nodes
+        return [(planned.parking.wakes, planned.parking.may_rent) for planned in nodes]
+
+    assert wishes() == [(False, True), (True, True)]
+    assert wishes(GPUNODE_RESUME="a-0") == [(True, True), (False, False)]
+
+
+@given(st.integers(1, 3599))
+def test_a_span_reads_back(seconds):
+    assert Limits(idle=clock.span(seconds)).idle == seconds
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 100), st.integers(-500, 500)), max_size=30))
+def test_neither_reboots_nor_the_time_of_day_change_the_uptime(events):
+    now, total = Moment("0", 20, 1e9), 20
+    counted = clock.advanced({}, SETTINGS, now, was_parked=False)
+    for is_reboot, seconds, jump in events:
+        boot, age = (now.boot + "+", 0) if is_reboot else (now.boot, now.age)
+        now, total = Moment(boot, age + seconds, now.time + seconds + jump), total + seconds
+        counted = clock.advanced(counted, SETTINGS, now, was_parked=False)
+    assert counted["uptime"] == total
+
+
+def test_a_resume_or_a_limit_that_is_already_passed_starts_the_count_anew():
+    first = clock.advanced({}, SETTINGS, Moment("a", 3000, 3000), was_parked=False)
+
+    def uptime(now, was_parked=False, **changes):
+        return clock.advanced(first, SETTINGS | changes, now, was_parked)["uptime"]
+
+    rebooted = clock.advanced(first, SETTINGS, Moment("b", 10, 3100), was_parked=False)
+    assert clock.left(rebooted, SETTINGS) == {"max_uptime": 590, "idle": 900}
+    assert uptime(Moment("b", 10, 3100), was_parked=True) == 10
+    assert uptime(Moment("b", 10, 3100), life="vast:1#1") == 10
+    assert uptime(Moment("b", 10, 9000)) == 10
+    assert uptime(Moment("a", 3700, 3700)) == 3700
+    assert uptime(Moment("a", 3010, 3010), max_uptime=3300) == 3010
+    assert uptime(Moment("a", 3010, 3010), max_uptime=60) == 0
+
+
+@pytest.fixture
+def layout(tmp_path, monkeypatch):
+    monkeypatch.setattr(use, "_has_a_login", lambda: False)  # the tester's own
+    (tmp_path / "home").mkdir()
+    return Layout("user", tmp_path, tmp_path / "models")
+
+
+class _Engine(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.server.paths.append((self.path, self.headers["Authorization"]))
+        self.send_response(404 if "unknown" in self.path else 200)
+        self.end_headers()
+        self.wfile.write(b"first\n")
+        if "slow" in self.path:
+            self.server.may_end.wait()
+
+    do_GET = do_POST
+
+
+def test_only_inference_counts_as_use(layout):
+    engine = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Engine)
+    engine.paths, engine.may_end, port = [], threading.Event(), loopback.free_port()
+    threading.Thread(target=engine.serve_forever, args=(0.05,), daemon=True).start()
+    routes = ["POST /chat", "GET /models", "POST /api/show"]
+    text, revision = proxy.configuration(port, engine.server_port, routes, ["k3y"], True)
+    (layout.engine_home / "caddy.json").write_text(text)
+    command = [assets.conda("caddy") / "bin/caddy", "run", "--config", "caddy.json"]
+    home = layout.engine_home
+    caddy = subprocess.Popen(command, cwd=home, env={"HOME": str(home)}, stderr=subprocess.DEVNULL)
+    headers, log = {"Authorization": "Bearer k3y"}, home / f"use-{port}.log"
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False)
+    try:
+        eventually(lambda: proxy.running_revision(port) == revision)
+        watched = use.Use(layout, [port])
+
+        def looks():
+            return [watched.look(), watched.look()]
+
+        replies = [client.get("/models"), client.post("/api/show"), client.post("/admin")]
+        replies += [
+            client.post("/chat?unknown"),
+            client.post("/chat", headers={"Authorization": ""}),
+        ]
+        assert [reply.status_code for reply in replies] == [200, 200, 403, 404, 401]
+        assert loopback.status_of(engine.server_port, "/metrics") == 200
+        eventually(lambda: log.read_text().count("\n") == 2)
+        with client.stream("GET", "/models?slow"):
+            assert looks() == ["", ""]
+
+        client.post("/chat?q=private")
+        eventually(lambda: log.read_text().count("\n") == 3)
+        assert looks() == ["a request", ""] and "private" not in log.read_text()
+        assert engine.paths[-1] == ("/chat?q=private", None)
+
+        with client.stream("POST", "/chat?slow") as stream:
+            lines = stream.iter_lines()
+            assert next(lines) == "first" and looks()[1] == "a request"
+        eventually(lambda: looks() == ["", ""])  # the client has left, and the engine has not ended
+        assert httpx.post(f"http://127.0.0.2:{port}/chat", trust_env=False).status_code == 401
+    finally:
+        engine.may_end.set()
+        caddy.kill()
+        caddy.wait()
+        engine.shutdown()
+
+
+def test_peers_tell_only_each_other():
+    port = loopback.free_port()
+    places = {"127.0.0.3": ["127.0.0.4"], "127.0.0.4": ["127.0.0.3"], "127.0.0.5": ["127.0.0.3"]}
+    head, worker, stranger = (
+        Peers({"address": own, "others": others, "port": port}) for own, others in places.items()
+    )
+    head.used -= 500
+    eventually(lambda: 500 <= worker.idle() < 600)
+    assert (stranger.idle(), stranger.silent) == (float("inf"), ["127.0.0.3"])
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "is_a_resume"),
+    [
+        ([None], True),
+        ([None, switch.StepError("it is being shelved")], True),
+        ([switch.Unsure("no reply")], True),
+        ([switch.KeyRefused("no")], False),
+    ],
+)
+def test_a_boot_is_a_resume_only_after_a_call_that_may_have_worked(
+    layout, monkeypatch, outcomes, is_a_resume
+):
+    def call(key, name):
+        if error := outcomes.pop(0):
+            raise error
+
+    def tick(dog, *now):
+        monkeypatch.setattr(Moment, "now", lambda: Moment(*now))
+        dog._next_call = 0
+        dog.tick()
+        return files.read_json(folder.clock)["left"]["max_uptime"]
+
+    monkeypatch.setattr(switch, "call", call)
+    monkeypatch.setattr("os.sync", lambda: None)
+    folder = Folder(layout)
+    settings = SETTINGS | {"ports": [], "enforced_by": "node", "then": "park", "idle": 1e6}
+    dog = watchdog.Watchdog(folder, settings)
+    assert tick(dog, "a", 100, 100) == 3500
+    while outcomes:
+        assert tick(dog, "a", 3700, 3700) == 0
+    monkeypatch.setattr(switch, "call", lambda key, name: None)
+    assert tick(watchdog.Watchdog(folder, settings), "b", 10, 3800) == (3590 if is_a_resume else 0)
