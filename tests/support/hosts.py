@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpunode.remote import keys
@@ -118,8 +119,8 @@ class Hosts:
         return self
 
     def __exit__(self, *exception):
-        for host in self._started:
-            host.stop()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda host: host.stop(), self._started))
 
     def start(self, kind="systemd", root_disk=""):
         self._started.append(host := Host(kind, self._public_key, root_disk))

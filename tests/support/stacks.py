@@ -14,6 +14,7 @@ import openai
 import yaml
 
 from gpunode.node import processes
+from gpunode.remote import sshd
 from gpunode.spec.outputs import Outputs
 
 REPOSITORY = Path(__file__).parent.parent.parent
@@ -94,13 +95,22 @@ class Stack:
 
     def __exit__(self, *exception):
         """Hosts are thrown away, but a local node must not outlive its test."""
-        if self.local("").exists():
-            self.pulumi("cancel", "--yes", ok=None)
-            self.destroy("--continue-on-error", ok=None)
-        for pid in self.processes():
+        eventually(lambda: not self._kill_what_is_left())
+        shutil.rmtree(self.folder)
+
+    def _kill_what_is_left(self):
+        """All that runs on a local node has its home in the project, but for its sshd."""
+        home, left = os.fsencode(self.folder / ".gpunode") + b"/", set(self.processes())
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if home in (folder / "environ").read_bytes():
+                    left.add(int(folder.name))
+        for node in self.folder.glob(".gpunode/*/*/ssh/alive"):
+            sshd.stop(node.parent.parent)
+        for pid in left:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        shutil.rmtree(self.folder)
+        return left
 
     def local(self, node):
         return self.folder / ".gpunode" / self.name / node
