@@ -1,0 +1,1 @@
+"""Measures gpunode beside its peers, on the tests' hosts. Run `scripts/benchmark`."""

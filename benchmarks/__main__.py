@@ -1,0 +1,67 @@
+"""Runs the benchmarks, and prints their table. What they are doing goes to standard error."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks import first_token, flood, many_nodes, proxy, unchanged
+from benchmarks.figures import Figure, table
+from benchmarks.lab import Lab, opened
+from benchmarks.meter import say
+from tests.support.hosts import network
+
+BENCHMARKS: dict[str, Callable[[Lab], Iterable[Figure]]] = {
+    "unchanged": unchanged.run,
+    "first-token": first_token.at_full_speed,
+    "throttled": first_token.throttled,
+    "25-nodes": many_nodes.beside_one_node,
+    "100-nodes": many_nodes.beside_the_floor,
+    "proxy": proxy.run,
+    "flood": flood.run,
+}
+_MOSTLY_ASLEEP = ("throttled", "25-nodes")  # so they run side by side
+
+
+def _run(name: str) -> list[Figure]:
+    say(f"{name}: starting at a load average of {os.getloadavg()[0]:.1f}")
+    started = time.monotonic()
+    with opened() as lab:
+        figures = list(BENCHMARKS[name](lab))
+    say(f"{name}: {time.monotonic() - started:.0f} s in all")
+    return figures
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        parser.error(f"there is no {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
+    if os.geteuid() != 0:
+        parser.error("the benchmarks need root, to start their hosts")
+
+    # Every side runs as in a user's terminal. With Ctrl-C ignored, as in a background job,
+    # Pulumi would wait 5 s for its provider to end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in ("PYTHONDONTWRITEBYTECODE", "SSH_AUTH_SOCK"):
+        os.environ.pop(name, None)
+
+    figures: dict[str, list[Figure]] = {}
+    try:
+        with network():
+            for name in (name for name in names if name not in _MOSTLY_ASLEEP):
+                figures[name] = _run(name)
+            with ThreadPoolExecutor() as pool:
+                together = [name for name in names if name in _MOSTLY_ASLEEP]
+                figures.update(zip(together, pool.map(_run, together), strict=True))
+    finally:
+        found = [figure for name in names for figure in figures.get(name, [])]
+        print(table(found))
+    return int(any(figure.is_missed for figure in found))
+
+
+sys.exit(main())

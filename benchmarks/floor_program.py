@@ -1,0 +1,44 @@
+"""A Pulumi program that declares the resources of an exported stack again, with no work in them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pulumi
+from pulumi import dynamic
+
+from benchmarks.floor_provider import Nothing
+from dynamic_providers.waiting import wait_in_linear_time
+
+
+class Idle(dynamic.Resource, module="gpunode", name="Idle"):
+    pass
+
+
+def _revived(value: Any) -> Any:
+    """Secrets stay secrets, since the engine pays for them."""
+    if not isinstance(value, dict):
+        return value
+    if "plaintext" in value:
+        return pulumi.Output.secret(json.loads(value["plaintext"]))
+    return {key: _revived(inner) for key, inner in value.items() if key != "__provider"}
+
+
+def main() -> None:
+    made: dict[str, pulumi.Resource] = {}
+    for saved in json.loads(Path("graph.json").read_text()):
+        name, outputs = saved["urn"].rpartition("::")[2], saved.get("outputs", {})
+        options = pulumi.ResourceOptions(
+            parent=made.get(saved.get("parent")),
+            depends_on=[made[urn] for urn in saved.get("dependencies", [])],
+            additional_secret_outputs=saved.get("additionalSecretOutputs"),
+        )
+        if saved["type"] == "pulumi:pulumi:Stack":
+            for key, value in _revived(outputs).items():
+                pulumi.export(key, value)
+        elif not saved["custom"]:
+            made[saved["urn"]] = part = pulumi.ComponentResource(saved["type"], name, None, options)
+            part.register_outputs(outputs)
+        elif saved["type"].startswith("pulumi-python:"):
+            made[saved["urn"]] = Idle(Nothing(), name, _revived(saved["inputs"]), options)
+    wait_in_linear_time()  # gpunode's tuning of the SDK belongs to the floor too

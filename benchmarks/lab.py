@@ -1,0 +1,62 @@
+"""The hosts, the download server and the stacks of one benchmark."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpunode.node import Json
+from tests.support.downloads import Downloads
+from tests.support.hosts import BRIDGE, Host, Hosts
+from tests.support.stacks import Stack
+
+PARALLEL = ("--parallel", "64")
+
+
+class NotDone(Exception):
+    """A side did not do the work, so its time means nothing."""
+
+
+def expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise NotDone(problem)
+
+
+def up(stack: Stack, *options: str) -> str:
+    return str(stack.pulumi("up", "--yes", "--skip-preview", *options))
+
+
+class Lab:
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self._cleanup = cleanup
+        self._numbers = itertools.count()
+        self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        self.downloads = cleanup.enter_context(Downloads(BRIDGE))
+        self.hosts = cleanup.enter_context(Hosts(self.folder))
+
+    def start(self, count: int) -> list[Host]:
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(lambda _: self.hosts.start(), range(count)))
+
+    def empty_stack(self) -> Stack:
+        folder = self.folder / f"project-{next(self._numbers)}"
+        stack: Stack = self._cleanup.enter_context(Stack(folder, self.downloads.environment))
+        return stack
+
+    def stack(self, hosts: Sequence[Host], group: Json) -> Stack:
+        stack = self.empty_stack()
+        machine = self.hosts.machine(**{host.name: host for host in hosts})
+        stack.configure({"bench": {"machine": machine, **group}})
+        return stack
+
+    def ssh(self, host: Host) -> list[str]:
+        options = ["-F", str(self.hosts.ssh_config), "-o", "StrictHostKeyChecking=no"]
+        return ["ssh", "-q", *options, host.address]
+
+
+@contextlib.contextmanager
+def opened() -> Iterator[Lab]:
+    with contextlib.ExitStack() as cleanup:
+        yield Lab(cleanup)
