@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import ipaddress
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from dynamic_providers.certificate import Certificate
 
 Additions = tuple[Json, Json]  # to the parameters, and to the secrets
+
+
+def _network(address: str) -> str:
+    return str(ipaddress.ip_network(address))
 
 
 class Reach:
@@ -97,9 +102,8 @@ class Reach:
     def _admitted(self) -> Json:
         sources: pulumi.Input[list[str]] = (written := self._plan.exposure.sources)
         if SELF in written:
-            operator = self._fact("operator")
-            sources = operator.apply(
-                lambda ours: access.with_operator(written, lambda: ours) if ours else []
+            sources = self._fact("operator").apply(
+                lambda ours: access.with_operator(written, lambda: _network(ours)) if ours else []
             )
         peers = self._cluster.guard(self._plan.name)["peers"] if self._cluster else None
         return {"sources": sources, "peers": peers}
