@@ -10,7 +10,6 @@ import tarfile
 from pathlib import Path
 from typing import IO
 
-from gpunode.node import files
 from gpunode.node.errors import StepError
 
 _UNZSTD = (
@@ -55,7 +54,8 @@ def _extract(stream: IO[bytes], folder: Path, strip: int) -> None:
     def place(name: str) -> Path:
         return inside(root.joinpath(*Path(name).parts[strip:]))
 
-    with tarfile.open(fileobj=stream, mode="r|*", bufsize=files.BLOCK) as tar:
+    # tarfile copies the rest of its buffer at each read, so a large one is slower.
+    with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as tar:
         for member in tar:
             target = place(member.name)
             if member.isdir() or target == root:
@@ -69,5 +69,5 @@ def _extract(stream: IO[bytes], folder: Path, strip: int) -> None:
                 os.link(place(member.linkname), target)
             elif member.isfile() and (content := tar.extractfile(member)):
                 with target.open("wb") as file:
-                    shutil.copyfileobj(content, file, files.BLOCK)
+                    shutil.copyfileobj(content, file)
                 target.chmod(0o755 if member.mode & 0o100 else 0o644)
