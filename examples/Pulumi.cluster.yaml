@@ -19,3 +19,4 @@ config:
       machine: {provider: vast, max_usd_per_hour: 0.80}
       engines:
         sglang: {preset: qwen3-8b}
+      limits: {idle: 30m}

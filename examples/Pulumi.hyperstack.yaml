@@ -11,3 +11,4 @@ config:
         ollama:
           context: 32768
           models: ["qwen3:32b"]
+      limits: {idle: 30m, enforced_by: watch} # only while gpunode watch runs

@@ -15,3 +15,4 @@ config:
       volume: {size_gb: 100}
       engines:
         ollama: {models: ["qwen3:4b"]}
+      limits: {idle: 30m, max_uptime: 12h}

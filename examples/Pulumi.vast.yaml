@@ -17,3 +17,4 @@ config:
         llamacpp:
           context: 16384
           model: {hf: Qwen/Qwen2.5-Coder-7B-Instruct-GGUF, file: Q8_0, name: coder}
+      limits: {idle: 30m, max_uptime: 12h}

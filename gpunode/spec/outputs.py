@@ -62,6 +62,7 @@ class Outputs(_Shape):
     ca_certificate: str = ""
     client_certificates: dict[str, Any] = Field({}, repr=False)
     wireguard_peers: dict[str, Any] = Field({}, repr=False)
+    prometheus: SecretStr | None = None
 
     @classmethod
     def read(cls, outputs: Mapping[str, Any]) -> Self:

@@ -12,10 +12,11 @@ OFFICE = "192.0.2.0/24"
 
 
 def test_reviews_of_a_rented_group(stack, hosts, downloads, monkeypatch):
-    def review(*options, model="test/first", count=2, ok=True, **machine):
+    def review(*options, model="test/first", count=2, state="running", ok=True, **machine):
         engines = {"vllm": {"install": {"path": "/usr/local/bin/vllm"}, "model": model}}
         group = {"machine": MACHINES["hyperstack"] | machine, "count": count, "engines": engines}
-        group |= {"timeouts": {"boot": "10h", "ssh": "20m"}}
+        group |= {"timeouts": {"boot": "10h", "ssh": "20m"}, "state": state}
+        group |= {"limits": {"max_uptime": "12h", "enforced_by": "watch"}}
         group |= {"steps": {"note": {"run": "true", "secrets": ["token"]}}}
         text = stack.configure({"chat": group}).gpunode("review", *options, ok=ok)
         assert not re.search(rf"{SECRET}|gn-[0-9a-f]{{8}}|PRIVATE KEY|/32|198\.51", text), text
@@ -33,6 +34,7 @@ def test_reviews_of_a_rented_group(stack, hosts, downloads, monkeypatch):
         assert "### `chat-0`, `chat-1`\n\n- **Created:** the node: `hyperstack`" in first
         assert "**$2.0134 an hour** (up $2.0134)" in first
         assert re.search(r"\*\*Fit:\*\* it fits: .*test/first needs about .* of 1 x L40`", first)
+        assert "the limits: `enforced_by: watch`, `max_uptime: 12h`, `then: park`" in first
         stack.up()
 
         cloud.move_operator("198.51.100.1")
@@ -63,3 +65,10 @@ def test_reviews_of_a_rented_group(stack, hosts, downloads, monkeypatch):
         failed = review(count="many", ok=False)
         assert "**The preview fails.**" in failed and "groups.chat.count" in failed
         assert cloud.changes() == []
+
+        stack.configure(allow_from=["self", OFFICE]).set_secret("secrets.token", SECRET)
+        assert "- **Parked:** the node\n" in review(state="parked")
+        stack.gpunode("park", "chat-1", "--yes")
+        resumed = review("--drift")
+        assert "**Billing resumes** for `chat-1`." in resumed and "`chat-1`, so" not in resumed
+        assert re.search(r"\*\*\$2.0134 an hour\*\* \(up \$0.9", resumed)

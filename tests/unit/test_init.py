@@ -31,6 +31,7 @@ def test_each_stack_file_can_be_planned_under_ci(tmp_path, provider, without_ven
     keys = {key.removeprefix("gpunode:"): value for key, value in keys.items()}
     [node] = plan(**keys, environment={"CI": "true"}).nodes
     assert node.provider == provider and node.endpoints
+    assert bool(node.parking.limits) == bool(node.rental and node.rental.bills)
 
 
 def test_there_is_a_stack_file_for_each_provider():

@@ -8,12 +8,14 @@ RAW = {
     "schema": 1.0,
     "endpoints": {"chat": {"ollama": ENDPOINT, "coder": ENDPOINT}},
     "api_keys": {"default": "the-key"},
+    "prometheus": "credentials: the-key",
 }
 
 
 def test_outputs_are_read_and_keys_are_not_printed():
     outputs = Outputs.read(RAW)
     assert (outputs.endpoint(engine="coder").models, outputs.api_key()) == (["m"], "the-key")
+    assert outputs.prometheus.get_secret_value() == RAW["prometheus"]
     assert "the-key" not in repr(outputs)
 
 

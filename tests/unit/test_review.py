@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from gpunode.cli.review import markdown
+from gpunode.cli.review import markdown, nodes, others
 from gpunode.cli.review.differences import Addresses, differences
-from gpunode.cli.review.effects import Effect, Effects, Verb
+from gpunode.cli.review.effect import Effect, Verb
 from gpunode.cli.review.preview import UNKNOWN, Message, Preview, Resource
 from gpunode.cli.review.summary import Review, summarize
 from tests.support.plans import node, params
@@ -23,6 +23,7 @@ MARKUP = st.lists(
     ("old", "new", "told"),
     [
         (["203.0.113.7/32"], ["198.51.100.1/32"], ([], [])),
+        (["10.0.0.1"], ["10.0.0.2", "10.0.0.0/8"], (["10.0.0.0/8"], [])),
         (["1.1.1.1/32"], ["2.2.2.2/32", "203.0.113.70/32"], (["203.0.113.70/32"], [])),
         (["1.1.1.1/32", "2.2.2.2/32"], ["3.3.3.3/32"], ([], ["1.1.1.1/32", "2.2.2.2/32"])),
         (["1.1.1.1/32", "2.2.2.2/32"], ["2.2.2.2/32"], ([], ["1.1.1.1/32"])),
@@ -35,8 +36,15 @@ def test_only_the_runners_address_is_noise(old, new, told):
 def test_so_it_is_in_openstacks_rules():
     ops = {"1.1.1.1/32": "delete", "2.2.2.2/32": "create", "0.0.0.0/0": "create"}
     rules = [Resource(RULE, f"rig/group-chat/tcp/22 from {a}", op) for a, op in ops.items()]
-    [effect] = Effects(WRITTEN).of_others(rules)
+    [effect] = others.effects(rules, WRITTEN)
     assert effect.details == ("+chat/tcp/22 from 0.0.0.0/0",)
+
+
+def test_a_port_that_opens_is_shown():
+    old = {"opened": [["tcp", "1.1.1.1/32", 8443, 8443]]}
+    new = {"opened": [["tcp", "2.2.2.2/32", 8443, 8443], ["tcp", "0.0.0.0/0", 80, 80]]}
+    [effect] = others.effects([Resource("Firewall", "n/firewall", "update", old, new)], WRITTEN)
+    assert effect.details == ("opened: +tcp 0.0.0.0/0 80 80",)
 
 
 def test_free_text_and_urls_are_named_and_not_shown():
@@ -69,7 +77,7 @@ def test_only_what_restarts_an_engine_is_called_a_restart(engine, before, after,
         {"kind": "serve", "name": name, "params": params(node(engines={engine: keys}), name)}
         for keys in (before, after)
     )
-    [effect] = Effects(WRITTEN).of_node([Resource("Step", name, "update", old, new)])
+    [effect] = nodes.effects([Resource("Step", name, "update", old, new)], WRITTEN)
     assert effect.verb is verb
 
 

@@ -79,9 +79,9 @@ def test_bad_places_are_refused_and_nothing_is_overwritten(path, tmp_path, tmp_p
 
 
 def test_each_action_runs_its_command(run, tmp_path):
-    assert run("Run", ACTION="park").stdout == f"gpunode|park|--stack|{STACK}|--|"
+    assert run("Run", ACTION="park").stdout == f"gpunode|park|--yes|--stack|{STACK}|--|"
     named = run("Run", ACTION="resume", NODES=f"a,b {AWKWARD}").stdout
-    assert named.split("|")[5:-1] == ["a", "b", *AWKWARD.split()]
+    assert named.split("|")[6:-1] == ["a", "b", *AWKWARD.split()]
     assert run("Run", ACTION="up").stdout.startswith("pulumi|up|--yes|")
     drift = run("Run", ACTION="drift", ALSO="exit 1")
     assert drift.returncode == 1 and "|--drift|" in (tmp_path / "summary").read_text()

@@ -8,10 +8,21 @@ from gpunode.cli.review.preview import UNKNOWN
 from gpunode.node import Json
 
 _IPV4 = re.compile(r"\d+\.\d+\.\d+\.\d+")
-_ONE_ADDRESS = re.compile(rf"(?<![\d.])({_IPV4.pattern})/32")
+_ONE_ADDRESS = re.compile(rf"(?<![\d.])({_IPV4.pattern})(?:/32|$)")
 _PLAIN = re.compile(r"(?!.*://)[\w .:/+-]{1,60}")
 # Someone may have written a password into one of these.
-_FREE_TEXT = {"env", "vars", "args", "run", "python", "check", "remove", "command", "files"}
+_FREE_TEXT = {
+    "env",
+    "vars",
+    "args",
+    "run",
+    "python",
+    "check",
+    "remove",
+    "verify",
+    "arguments",
+    "files",
+}
 
 
 class Addresses:
@@ -35,6 +46,10 @@ class Addresses:
         return [entry for entry in come if not self._is_looked_up(entry)], go
 
 
+def without(values: Json, keys: Collection[str]) -> Json:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
 def _shown(value: Any) -> str | None:
     if value is None:
         return "unset"
@@ -42,6 +57,12 @@ def _shown(value: Any) -> str | None:
         return str(value).lower()
     text = str(value)
     return text if isinstance(value, int | float | str) and _PLAIN.fullmatch(text) else None
+
+
+def _joined(value: Any) -> Any:
+    """A firewall's rules are lists."""
+    are_lists = isinstance(value, list) and all(isinstance(inner, list) for inner in value)
+    return [" ".join(map(str, inner)) for inner in value] if are_lists else value
 
 
 def _are_words(value: Any) -> bool:
@@ -59,7 +80,7 @@ def _is_same(old: Any, new: Any) -> bool:
 def differences(old: Json, new: Json, addresses: Addresses, prefix: str = "") -> Iterator[str]:
     """What is not known yet counts as unchanged: it follows from another resource's change."""
     for key in sorted({*old, *new}):
-        path, before, after = prefix + key, old.get(key), new.get(key)
+        path, before, after = prefix + key, _joined(old.get(key)), _joined(new.get(key))
         if _is_same(before, after):
             continue
         if key in _FREE_TEXT:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from gpunode import clouds
 from gpunode.cli.project import Project
-from gpunode.cli.review.effects import Effect, Verb
+from gpunode.cli.review.effect import Effect, Verb
 from gpunode.cli.review.preview import UNKNOWN, Resource
 from gpunode.clouds import budget
 from gpunode.clouds.suitable import suitable

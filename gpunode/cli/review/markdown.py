@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from gpunode.cli.review.effects import Effect, Verb
+from gpunode.cli.review.effect import Effect, Verb
 from gpunode.cli.review.summary import Review
 from gpunode.plan.rental import dollars
 

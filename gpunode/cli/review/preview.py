@@ -30,6 +30,18 @@ class Resource:
     is_retained: bool = False
     has_vanished: bool = False  # the refresh took it out of the state
 
+    @property
+    def drift(self) -> str | None:
+        found = self.old.get("condition")
+        return None if found in (self.new.get("condition"), "running", "parked") else found
+
+    @property
+    def has_no_visible_cause(self) -> bool:
+        """So a secret has changed, or the resource itself has."""
+        follow = ["context", "connection", "worker_connections"]
+        follow += ["parked"] if self.new.get("parked") == UNKNOWN else []
+        return all(self.old.get(k) == self.new.get(k) for k in {*self.old, *self.new} - {*follow})
+
 
 class Message(NamedTuple):
     severity: str

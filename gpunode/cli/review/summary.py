@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpunode.cli.review import effects
+from gpunode.cli.review import nodes, others
 from gpunode.cli.review.differences import Addresses
-from gpunode.cli.review.effects import Effect, Verb
+from gpunode.cli.review.effect import Effect, Verb
 from gpunode.cli.review.preview import Message, Preview, Resource
 from gpunode.plan.drafts import natural_order
 
@@ -34,7 +34,7 @@ class Review:
     def has_drifted(self) -> bool:
         """A node that has parked itself does as it was told."""
         verbs = {effect.verb for its in self.nodes.values() for effect in its}
-        return bool(self.stack or verbs - {Verb.RESUMED, Verb.FIT})
+        return bool(self.stack or verbs - {Verb.RESUMED, Verb.STARTED, Verb.FIT})
 
 
 def _texts(messages: list[Message], severity: str) -> list[str]:
@@ -49,6 +49,12 @@ def _is_said_otherwise(message: Message) -> bool:
     )
 
 
+def _price_now(preview: Preview, group: str) -> float:
+    """As the refresh found it: since the last `up`, a node may have parked itself."""
+    found = [machine.found for machine in preview.of_kind("Machine") if machine.found]
+    return float(sum(m["usd_per_hour"] for m in found if m["context"]["rental"]["group"] == group))
+
+
 def summarize(preview: Preview, judge: Judge) -> Review:
     review = Review()
     review.warnings = _texts([m for m in preview.messages if not _is_said_otherwise(m)], "warning")
@@ -61,23 +67,27 @@ def summarize(preview: Preview, judge: Judge) -> Review:
     by_node: dict[str, list[Resource]] = defaultdict(list)
     for resource in preview.resources:
         by_node[resource.node].append(resource)
-    meaning, found = effects.Effects(Addresses(preview.config)), defaultdict(list)
-    review.stack = meaning.of_others(by_node.pop("", []))
+    addresses, found = Addresses(preview.config), defaultdict(list)
+    review.stack = others.effects(by_node.pop("", []), addresses)
     for disks in preview.of_kind("Disks"):
-        for node, effect in effects.of_disks(disks):
+        for node, effect in others.of_disks(disks):
             found[node].append(effect)
     for name, resources in by_node.items():
-        found[name] += meaning.of_node(resources)
+        found[name] += nodes.effects(resources, addresses)
         kinds = {resource.kind: resource for resource in resources}
         if (host := kinds.get("Host")) and host.op != "delete":
             found[name] += judge(host, kinds.get("Machine")) if found[name] else []
-            review.unseen += [name] if host.found.get("problem") else []
+            is_parked = kinds.get("Machine", host).found.get("parked")
+            review.unseen += [name] if host.found.get("problem") and not is_parked else []
     for name in sorted(filter(found.get, found), key=natural_order):
         review.nodes[name] = sorted(found[name], key=lambda effect: [*Verb].index(effect.verb))
     gone = {*review.nodes_with(Verb.RESUMED), *review.nodes_with(Verb.REPLACED)}
     review.unseen = sorted(set(review.unseen) - gone, key=natural_order)
     for price in preview.of_kind("Price"):
-        before, after = (inputs.get("usd_per_hour", {}) for inputs in (price.old, price.new))
-        review.prices |= {g: (before.get(g, 0), after.get(g, 0)) for g in sorted({*before, *after})}
+        after = price.new.get("usd_per_hour", {})
+        groups = sorted({*price.old.get("usd_per_hour", {}), *after})
+        review.prices |= {
+            group: (_price_now(preview, group), after.get(group, 0)) for group in groups
+        }
         review.unpriced += price.new.get("context", {}).get("unknown", [])
     return review

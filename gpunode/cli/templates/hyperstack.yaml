@@ -15,3 +15,9 @@ config:
         ollama: # or llamacpp, vllm or sglang
           context: 16384
           models: ["qwen3:4b"]
+      limits: # the node stops its own billing, and the next pulumi up brings it back
+        idle: 30m
+        max_uptime: 12h
+        # Hyperstack has only keys to the whole account, and this puts yours on the node.
+        # With `watch` it stays here, and the limits hold only while gpunode watch runs.
+        enforced_by: node

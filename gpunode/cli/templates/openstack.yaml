@@ -14,3 +14,6 @@ config:
         ollama: # or llamacpp, vllm or sglang
           context: 16384
           models: ["qwen3:4b"]
+      limits: # the node stops its own billing, and the next pulumi up brings it back
+        idle: 30m
+        max_uptime: 12h

@@ -100,7 +100,7 @@ jobs:
             review) gpunode review --stack "$STACK" | tee "$RUNNER_TEMP/review.md" "$GITHUB_STEP_SUMMARY" ;;
             drift) gpunode review --drift --stack "$STACK" | tee "$GITHUB_STEP_SUMMARY" ;;
             up) pulumi up --yes --skip-preview --suppress-outputs --parallel 64 --stack "$STACK" ;;
-            park | resume) gpunode "$ACTION" --stack "$STACK" -- "${nodes[@]}" ;;
+            park | resume) gpunode "$ACTION" --yes --stack "$STACK" -- "${nodes[@]}" ;;
           esac
 
       - name: Comment

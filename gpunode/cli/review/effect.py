@@ -1,0 +1,35 @@
+"""One line of a review."""
+
+import enum
+from typing import NamedTuple
+
+
+class Verb(enum.StrEnum):
+    """The gravest comes first."""
+
+    LOSES = "Loses data"
+    DELETED = "Deleted"
+    REPLACED = "Replaced"
+    CREATED = "Created"
+    RESUMED = "Bills again"
+    STARTED = "Started"
+    PARKED = "Parked"
+    RESTARTED = "Restarted"
+    REPAIRED = "Repaired"
+    CHANGED = "Changed"
+    KEPT = "Kept"
+    FIT = "Fit"
+
+
+class Effect(NamedTuple):
+    verb: Verb
+    subject: str
+    details: tuple[str, ...] = ()
+
+
+VERBS = {
+    "create": Verb.CREATED,
+    "delete": Verb.DELETED,
+    "replace": Verb.REPLACED,
+    "update": Verb.CHANGED,
+}

@@ -1,0 +1,92 @@
+"""What changes mean in resources other than a node's machine, host and steps."""
+
+from collections.abc import Iterable, Iterator
+
+from gpunode.cli.review.differences import Addresses, differences, without
+from gpunode.cli.review.effect import VERBS, Effect, Verb
+from gpunode.cli.review.preview import Resource
+
+UNCOMPARED = ("condition", "context", "lifecycle", "title")
+
+# They keep the books, and what they mean is said elsewhere.
+_SILENT = {
+    "Addresses",
+    "Claim",
+    "Disks",
+    "Pin",
+    "Price",
+    "SiteClaim",
+    "Sshd",
+    "Volume",
+    "VolumeClaim",
+}
+_TITLES = {
+    "ApiKey": "the API key of {client}",
+    "Authority": "the certificate authority",
+    "Certificate": "the {kind} certificate",
+    "Firewall": "the cloud's firewall",
+    "Identity": "the stack's SSH key",
+}
+_RULE = "openstack:networking/secGroupRule:SecGroupRule"
+_VOLUME = "openstack:blockstorage/volume:Volume"
+
+
+def _title(resource: Resource) -> str:
+    inputs = resource.new or resource.old
+    if resource.kind in _TITLES:
+        is_a_clients = resource.kind == "Certificate" and not resource.node
+        return _TITLES[resource.kind].format(**inputs) + (
+            f" of {inputs['name']}" if is_a_clients else ""
+        )
+    return f"{resource.kind.rpartition(':')[2]} {resource.name.removeprefix(f'{resource.node}/')}"
+
+
+def _is_silent(resource: Resource) -> bool:
+    is_in_disks = resource.kind == _VOLUME and resource.node and resource.op != "update"
+    is_inner = resource.is_component or resource.kind.startswith("pulumi:")
+    return bool(resource.op == "same" or resource.kind in _SILENT or is_inner or is_in_disks)
+
+
+def _of_one(resource: Resource, addresses: Addresses) -> Iterator[Effect]:
+    title = _title(resource)
+    if resource.op == "delete" and resource.is_retained:
+        yield Effect(Verb.KEPT, f"{title}, outside the stack")
+    elif resource.op in ("create", "delete"):
+        yield Effect(VERBS[resource.op], title)
+    else:
+        if resource.drift:
+            yield Effect(Verb.REPAIRED, title, (resource.drift,))
+        old, new = (without(inputs, UNCOMPARED) for inputs in (resource.old, resource.new))
+        if (details := tuple(differences(old, new, addresses))) or resource.op == "replace":
+            yield Effect(VERBS[resource.op], title, details)
+        elif resource.has_no_visible_cause:
+            yield Effect(Verb.CHANGED, f"{title}, for a new secret or a change made by hand")
+
+
+def effects(resources: Iterable[Resource], addresses: Addresses) -> list[Effect]:
+    found, rules = list[Effect](), {"create": list[str](), "delete": list[str]()}
+    for resource in sorted(resources, key=lambda resource: resource.name):
+        if resource.kind == _RULE and resource.op in rules:
+            rules[resource.op].append(resource.name.partition("/group-")[2] or resource.name)
+        elif not _is_silent(resource):
+            found += _of_one(resource, addresses)
+    come, go = addresses.changes(rules["delete"], rules["create"])
+    if details := (*(f"+{rule}" for rule in come), *(f"-{rule}" for rule in go)):
+        found.append(Effect(Verb.CHANGED, _TITLES["Firewall"], details))
+    return found
+
+
+def of_disks(disks: Resource) -> Iterator[tuple[str, Effect]]:
+    """Each with its node."""
+    before, after = (inputs.get("disks", {}) for inputs in (disks.old, disks.new))
+    for identity, disk in after.items():
+        if identity not in before and disk["title"].startswith("the volume"):
+            yield disk["node"], Effect(Verb.CREATED, f"{disk['title']}, unless it is there")
+    for identity, disk in before.items():
+        if identity not in after and disk["keep"]:
+            yield disk["node"], Effect(Verb.KEPT, f"{disk['title']}, which goes on billing")
+        elif identity not in after:
+            yield disk["node"], Effect(Verb.LOSES, disk["title"])
+        elif disk["keep"] != after[identity]["keep"]:
+            keep = f"keep: {str(after[identity]['keep']).lower()}"
+            yield disk["node"], Effect(Verb.CHANGED, disk["title"], (keep,))

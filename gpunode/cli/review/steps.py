@@ -1,0 +1,78 @@
+"""What the change of a step means."""
+
+from collections.abc import Iterator
+
+from gpunode.cli.review.differences import Addresses, differences, without
+from gpunode.cli.review.effect import VERBS, Effect, Verb
+from gpunode.cli.review.preview import Resource
+from gpunode.node import Json
+from gpunode.node.limits.clock import span
+
+_TITLES = {
+    "agent": "the agent {}",
+    "custom": "the step {}",
+    "firewall": "the node's firewall",
+    "gateway": "the gateway",
+    "limits": "the limits",
+    "serve": "the engine {}",
+    "wireguard": "WireGuard",
+}
+_BEFORE_SERVING = ("engine", "models")  # the step that serves has their parameters too
+_OF_THE_PROXY = {"caddy", "clients", "counts_use", "port", "routes"}
+_TOLD_WHEN_NEW = {
+    "firewall": ("ports", "sources", "challenge_from"),
+    "gateway": ("port",),
+    "limits": ("idle", "max_uptime", "then", "enforced_by"),
+}
+
+
+def _model_names(params: Json) -> list[str]:
+    def title(model: Json) -> str:
+        source = model.get("hf") or model.get("ollama") or model["name"]
+        return str(source if source == model["name"] else f"{model['name']} from {source}")
+
+    return [title(model) for model in params.get("models", [])]
+
+
+def _readable(inputs: Json) -> Json:
+    params = without(inputs["params"], ["life", "models"])
+    spans = {key: span(params[key]) for key in ("idle", "max_uptime") if key in params}
+    return params | spans | {key: inputs.get(key) for key in ("revision", "workers")}
+
+
+def _of_update(step: Resource, title: str, addresses: Addresses) -> Iterator[Effect]:
+    details = tuple(differences(_readable(step.old), _readable(step.new), addresses))
+    keys = {detail.split(":")[0].split(".")[0] for detail in details}
+    old, new = step.old["params"], step.new["params"]
+    if old.get("models") != new.get("models"):
+        before, after = (", ".join(_model_names(params)) or "none" for params in (old, new))
+        details = ("models" if before == after else f"models: {before} → {after}", *details)
+        keys |= set() if new.get("type") == "ollama" else {"models"}  # it loads them on demand
+    if not details and step.has_no_visible_cause:
+        details = ("a secret",)
+    if not details:
+        return
+    if step.new["kind"] == "custom":
+        yield Effect(Verb.CHANGED, f"{title}, which runs again", details)
+    elif step.new["kind"] != "serve":
+        yield Effect(Verb.CHANGED, title, details)
+    elif keys - _OF_THE_PROXY:
+        others = ", ".join(step.new.get("workers", {}))
+        yield Effect(Verb.RESTARTED, title + f", also on {others}" * bool(others), details)
+    else:
+        yield Effect(Verb.CHANGED, f"{title}, without a restart", details)
+
+
+def effects(step: Resource, addresses: Addresses) -> Iterator[Effect]:
+    inputs = step.new or step.old
+    kind, name = inputs["kind"], inputs["name"].partition(".")[2]
+    title = _TITLES[kind].format(name) if kind in _TITLES else f"the step {inputs['name']}"
+    if step.op in ("update", "replace"):
+        if step.drift:
+            yield Effect(Verb.REPAIRED, title, (step.drift,))
+        if kind not in _BEFORE_SERVING:
+            yield from _of_update(step, title, addresses)
+    elif step.op != "same" and kind not in ("base", *_BEFORE_SERVING):
+        told = {k: v for k, v in _readable(inputs).items() if k in _TOLD_WHEN_NEW.get(kind, ())}
+        keys = (text.replace("unset → ", "") for text in differences({}, told, addresses))
+        yield Effect(VERBS[step.op], title, (*_model_names(inputs["params"]), *keys))
