@@ -1,0 +1,49 @@
+"""Saves what a stack has on the simulators and in Docker, and puts it back."""
+
+import json
+import tarfile
+
+from tests.support.docker import IMAGE
+
+_TABLES = {"hyperstack": ("vms", "volumes", "keypairs", "environments"), "vast": ("instances",)}
+# A machine that is put back has no host, so nothing answers at its ports.
+_LIVE = {"_host": None, "_planted": None, "_ports": {}, "_due": None, "_address_due": 0}
+_CLOSED = {"ports": {"22/tcp": [{"HostIp": "0.0.0.0", "HostPort": "1"}]}, "ssh_port": 1}
+
+
+def _at_rest(entry):
+    changes = {key: value for key, value in (_LIVE | _CLOSED).items() if entry.get(key)}
+    kept = {key: value for key, value in (entry | changes).items() if key != "_guest"}
+    return {key: sorted(value) if isinstance(value, set) else value for key, value in kept.items()}
+
+
+def save(world):
+    saved = {
+        cloud: {
+            table: [[k, _at_rest(v)] for k, v in getattr(getattr(world, cloud), table).items()]
+            for table in tables
+        }
+        for cloud, tables in _TABLES.items()
+    }
+    found = json.loads(world.docker.run("inspect", *world.docker.machines()))
+    saved["docker"] = [
+        {"id": c["Id"][:12], "name": c["Name"][1:], "labels": c["Config"]["Labels"]} for c in found
+    ]
+    return saved
+
+
+def restore(world, saved):
+    """Returns the new id for each old one."""
+    for cloud in _TABLES:
+        for table, entries in saved[cloud].items():
+            for key, entry in entries:
+                faults = {"_faults": set()} if "_faults" in entry else {}
+                getattr(getattr(world, cloud), table)[key] = entry | faults
+    empty = world.stack.folder / "empty.tar"
+    tarfile.open(empty, "w").close()
+    world.docker.run("import", empty, IMAGE)
+    ids = {}
+    for old in saved["docker"]:
+        labels = (f"--label={key}={value}" for key, value in old["labels"].items())
+        ids[old["id"]] = world.docker.run("create", "--name", old["name"], *labels, IMAGE, "-")[:12]
+    return ids
