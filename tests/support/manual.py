@@ -1,0 +1,48 @@
+"""The stack files that a user may copy: the examples, those of `init`, and those in the docs."""
+
+import re
+
+import yaml
+
+from gpunode.cli.init import PROVIDERS
+from gpunode.spec.stack import Group
+from tests.support.stacks import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+SECRETS = ("sudo", "registry_token", "deploy_token", "join_token")
+_OF_OTHER_PROGRAMS = {"clouds", "scrape_configs"}
+_USUAL = {
+    "machine": {"provider": "hyperstack", "region": "CANADA-1", "gpu": "L40"},
+    "engines": {"ollama": {"model": "m"}},
+}
+
+
+def _keys(content):
+    """A page may show a whole file, some of its keys, groups, or keys of one group."""
+    content = content.get("config", content)
+    keys = {k.removeprefix("gpunode:"): v for k, v in content.items() if k.startswith("gpunode:")}
+    rest = {key: value for key, value in content.items() if not key.startswith("gpunode:")}
+    if rest and all(isinstance(group, dict) and "machine" in group for group in rest.values()):
+        return keys | {"groups": rest}
+    assert set(rest) <= set(Group.model_fields), rest
+    return {"groups": {"chat": _USUAL | rest}} | keys
+
+
+def stack_files():
+    """Each one's keys, by where it is."""
+    paths = sorted(REPOSITORY.glob("examples/*.yaml"))
+    paths += [REPOSITORY / "gpunode/cli/templates" / f"{name}.yaml" for name in PROVIDERS]
+    texts = {str(path.relative_to(REPOSITORY)): path.read_text() for path in paths}
+    for page in PAGES:
+        blocks = re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
+        texts |= {f"{page.name}, block {number}": text for number, text in enumerate(blocks, 1)}
+    contents = {title: yaml.safe_load(text) for title, text in texts.items()}
+    return {title: _keys(c) for title, c in contents.items() if not set(c) & _OF_OTHER_PROGRAMS}
+
+
+def provide(keys, folder):
+    """The files of the user's own that a stack file names."""
+    for group in keys["groups"].values():
+        for step in group.get("steps", {}).values():
+            if "upload" in step:
+                (folder / step["upload"]["from"]).touch()
