@@ -66,6 +66,16 @@ def test_parked_and_back(cloud):
     assert cloud.leftovers() == []
 
 
+def test_a_state_from_before_parking_needs_no_change(cloud):
+    node = Node(cloud.name).up()
+    for key in ("parked", "park", "waits"):
+        del node.machine[key]
+    del node.machine["context"]["wakes"], node.machine["context"]["rental"]["parking"]
+    node.refresh()
+    assert not {"parked", "park"} & node.up().machine.keys()
+    assert change(node, PARKED).machine["parked"] and cloud.created == 1
+
+
 def test_nothing_is_rented_for_a_parked_node(cloud):
     node = Node(cloud.name, PARKED).up()
     change(change(node), PARKED)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import threading
 import time
@@ -209,7 +210,9 @@ def test_a_node_ends_its_billing_and_comes_back(stack, cloud, downloads):
     steps["kept"] = "echo second >>~/kept"
     del steps["dropped"]
     resumed = configure().up().text
-    assert "smol answers" in resumed and " stays " not in resumed
+    assert "smol answers" in resumed and not re.search(
+        "stays (in the state|on the machine)", resumed
+    )
     assert answers(stack) and {path for _, path, _ in downloads.requests} <= {"/"}
     assert cloud.host.run("cat ~/kept /home/*/kept 2>/dev/null || true").split()[-1] == "second"
     assert not cloud.host.run("find /root /home -name dropped")
@@ -217,7 +220,11 @@ def test_a_node_ends_its_billing_and_comes_back(stack, cloud, downloads):
     if is_vast:
         only_use_keeps_it_up(stack, cloud, lambda: configure(idle=f"{IDLE}s", then="destroy"))
     else:
-        configure(max_uptime="12s", then="destroy").up()
+        if not is_openstack:
+            cloud.backend.accounts = {"rotated": 1}
+            stack.environment["HYPERSTACK_API_KEY"] = "rotated"
+        changed = configure(max_uptime="12s", then="destroy").up().text
+        assert ("the node's key no longer works" in changed) != is_openstack
         eventually(lambda: not cloud.backend.machines())
     assert stack.status()["chat-0"]["status"] == "gone"
     assert cloud.secret not in stack.printed + stack.pulumi("stack", "export", "--show-secrets")
