@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 
 import pytest
 
@@ -67,6 +68,7 @@ def test_record(tmp_path, hosts, control_plane):
                 resource.pop(key, None)
         # A published port of this run may be another program's in the next.
         text = re.sub(r"(@127\.0\.0\.1):\d+", r"\1:1", json.dumps(state))
+        text = text.replace(f'"hostname": "{socket.gethostname()}"', '"hostname": "<<hostname>>"')
         saved = {
             "keys": keys(world),
             "records": {node: records(folder) for node, folder in world.node_folders.items()},

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import socket
 import sys
 from pathlib import Path
 
@@ -25,7 +24,7 @@ NAME = "saved"  # of the project and of the stack: ports, labels and names follo
 def translated(value, words):
     """With whole words replaced, in keys too."""
     choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-    pattern = rf"(?:(?<![0-9a-z])|(?=\W))({choices})(?:(?![0-9a-z])|(?<=\W))"
+    pattern = rf"(?:(?<![0-9A-Za-z])|(?=\W))({choices})(?:(?![0-9A-Za-z])|(?<=\W))"
 
     def walk(part, key=None):
         if key == "plaintext":  # a secret, as JSON with Go's escapes
@@ -84,7 +83,6 @@ class World(contextlib.ExitStack):
             "outside": f"127.{NET}.",
             "inside": f"10.{NET}.",
             "environment": sys.prefix,
-            "hostname": socket.gethostname(),
         }
         return {f"<<{word}>>": str(value) for word, value in values.items()}
 
