@@ -81,6 +81,17 @@ def test_only_what_restarts_an_engine_is_called_a_restart(engine, before, after,
     assert effect.verb is verb
 
 
+def test_a_host_that_has_parked_itself_has_not_drifted():
+    host = {"machine": "gpu", "login": {}, "context": {"wakes": True}}
+    step = {"kind": "serve", "name": "serve.ollama", "params": {}, "condition": "in place"}
+    stopped = Resource("Step", "", "update", step | {"condition": "it is down"}, step, node="gpu")
+    for is_parked, verb in {True: Verb.STARTED, False: Verb.REPAIRED}.items():
+        found = Resource("Host", "", "update", host, host, {"parked": is_parked}, "gpu")
+        review = summarize(Preview([found, stopped], [], {}, False), lambda *_: [])
+        assert [effect.verb for effect in review.nodes["gpu"]] == [verb]
+        assert review.has_drifted != is_parked
+
+
 @given(MARKUP, MARKUP, MARKUP)
 def test_text_stays_text(subject, detail, warning):
     review = Review({"n": [Effect(Verb.CHANGED, subject, (f"x{detail}",))]}, warnings=[warning])

@@ -71,6 +71,8 @@ def effects(resources: list[Resource], addresses: Addresses) -> list[Effect]:
     its_steps = sorted((r for r in resources if r.kind == "Step"), key=lambda step: step.name)
     found = [effect for step in its_steps for effect in steps.effects(step, addresses)]
     decides = machine if machine and machine.new else host
+    if decides and decides.found.get("parked"):  # its services are meant to be down
+        found = [effect for effect in found if effect.verb is not Verb.REPAIRED]
     found += _of_parking(decides, machine) if decides else []
     if whole and whole.op == "create":
         return [Effect(Verb.CREATED, "the node", _keys(machine) if machine else ()), *found]
