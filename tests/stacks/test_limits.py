@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import ssl
 import threading
 import time
 
@@ -15,6 +16,7 @@ from tests.simulators.hyperstack import Hyperstack
 from tests.simulators.server import TIME_SCALE
 from tests.simulators.vast import Vast
 from tests.support import gpus
+from tests.support.hosts import BRIDGE
 from tests.support.nodes import MACHINES
 from tests.support.openstack import Project
 from tests.support.stacks import ONE_THREAD, answer, eventually
@@ -343,3 +345,19 @@ def test_owned_hosts_stop_their_services_and_a_cluster_idles_as_one(stack, hosts
     assert not serves(head) and stack.outputs().endpoint().url is None
     stack.destroy()
     assert not head.succeeds("pgrep -f 'limits[.]watchdog' || ls /opt/gpunode")
+
+
+@pytest.mark.parametrize("cloud", ["hyperstack"], indirect=True)
+def test_under_https_a_node_comes_back_at_its_address(stack, cloud, downloads):
+    downloads.add_makers()
+    access = {"mode": "https", "allow_from": BRIDGE}
+    cloud.configure({"max_uptime": "1h"}, access=access, metrics=True).up()
+    outputs = stack.outputs()
+    url = f"https://{outputs.nodes['chat-0'].address}:8443/_metrics/node"
+    trust = ssl.create_default_context(cadata=outputs.ca_certificate)
+    assert httpx.get(url, verify=trust, trust_env=False).status_code == 401
+    stack.gpunode("park")
+    assert cloud.is_parked()
+    assert "billing resumes" in stack.up().text
+    assert httpx.get(url, verify=trust, trust_env=False).status_code == 401
+    assert cloud.host.succeeds("nft list table inet gpunode")
