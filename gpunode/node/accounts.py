@@ -66,7 +66,7 @@ def private_folder(layout: Layout, path: Path, name: str) -> Path:
     return path
 
 
-def end_logins(name: str) -> None:
+def _end_logins(name: str) -> None:
     uid = f"\nUid:\t{pwd.getpwnam(name).pw_uid}\t"
     for path in Path("/proc").glob("[0-9]*/status"):
         with contextlib.suppress(OSError):
@@ -81,7 +81,7 @@ def remove(job: Job, name: str) -> None:
         return
     if name == TUNNEL:
         files.remove(home(job.layout, name))
-        end_logins(name)
+        _end_logins(name)
     with job.exclusively("accounts"):
         # --force: a killed process that nobody has reaped yet must not keep the account.
         job.run(["userdel", "--force", name], f"could not remove the user {name}")

@@ -62,9 +62,6 @@ def _write(job: Job, ours: list[str]) -> None:
     usual = 0o644 if job.layout.privileged else 0o600  # root's file, which sshd reads as the user
     with files.replacing(path, path.stat().st_mode & 0o777 if path.exists() else usual) as file:
         file.write(b"".join(line + b"\n" for line in (*others, *map(str.encode, ours))))
-    clients = [{line.partition(" ")[2] for line in lines} for lines in (before, ours)]
-    if job.layout.privileged and clients[0] - clients[1]:
-        accounts.end_logins(accounts.TUNNEL)
 
 
 def apply(job: Job) -> Json:

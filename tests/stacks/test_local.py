@@ -107,6 +107,7 @@ def test_the_outputs_have_their_documented_shape(stack):
     assert sorted(key for key, value in concealed.items() if value == "[secret]") == [
         "api_keys",
         "client_certificates",
+        "prometheus",
         "ssh_private_key",
         "wireguard_peers",
     ]
