@@ -1,7 +1,6 @@
 """`gpunode park` and `gpunode resume`."""
 
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -58,9 +57,7 @@ def resume(state: State, stack: str | None, names: list[str], yes: bool) -> int:
         waking.update(plan.cluster.members if plan.cluster else ())
     if not (yes or sys.stdin.isatty()):
         raise GpunodeError("there is no terminal to ask on; add --yes")
-    tools = state.project.folder / ".tools" / "bin"
-    program = shutil.which("pulumi") or shutil.which("pulumi", path=tools) or "pulumi"
-    command = [program, "up", "--refresh", *(["--stack", stack] if stack else [])]
+    command = [state.project.program(), "up", "--refresh", *(["--stack", stack] if stack else [])]
     command += ["--yes", "--skip-preview"] if yes else []
     environment = {**os.environ, RESUME_VARIABLE: ",".join(sorted(waking))}
     with subprocess.Popen(command, env=environment) as process:

@@ -36,17 +36,25 @@ class Project:
         self.folder = _root(self.started_in)
         os.chdir(self.folder)  # paths in the stack file and in the state are relative to it
 
+    def program(self) -> str:
+        search = os.pathsep.join([os.environ.get("PATH", ""), str(self.folder / ".tools" / "bin")])
+        if not (program := shutil.which("pulumi", path=search)):
+            raise GpunodeError("the pulumi command is missing; install it, or run scripts/setup")
+        return program
+
     def run(
         self,
         *arguments: str,
         stack: list[str] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> subprocess.CompletedProcess[str]:
-        search = os.pathsep.join([os.environ.get("PATH", ""), str(self.folder / ".tools" / "bin")])
-        if not (program := shutil.which("pulumi", path=search)):
-            raise GpunodeError("the pulumi command is missing; install it, or run scripts/setup")
         return subprocess.run(
-            [program, *arguments, *(self._stack if stack is None else stack), "--non-interactive"],
+            [
+                self.program(),
+                *arguments,
+                *(self._stack if stack is None else stack),
+                "--non-interactive",
+            ],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

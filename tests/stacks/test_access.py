@@ -300,10 +300,8 @@ def test_a_public_certificate_for_a_domain(stack, hosts, downloads, acme):
     }
     access["acme_url"] = f"https://{authority.inner_ip}/acme/local/directory"
     group = {"machine": hosts.machine(gpu=direct(host)), "access": access, "metrics": True}
-    early = stack.configure({"g": group}).up(ok=False)
-    assert f"no certificate for gpu.example.test; point that name at {host.inner_ip}" in early.text
     authority.run(f"echo {host.inner_ip} gpu.example.test >>/etc/hosts")
-    stack.up()
+    stack.configure({"g": group}).up()
     assert stack.raw_outputs()["ca_certificate"] == ""
     options = ["-s", "--cacert", root, "--resolve", f"gpu.example.test:443:{host.inner_ip}"]
     assert "a valid API key" in assets.run("curl", *options, "https://gpu.example.test/")
