@@ -53,8 +53,9 @@ def judge(node: Node, steps: Json) -> Status:
 
 def _as_its_cloud_says(node: Node, machines: Machines) -> Status | None:
     with contextlib.suppress(GpunodeError):
-        if node.claim and all(instance.is_parked for instance in machines.of(node)):
-            if node.is_parked or machines.of(node):
+        found = machines.of(node) if node.claim else []
+        if node.claim and all(instance.is_parked for instance in found):
+            if node.is_parked or found:
                 return Status("machine", "parked")
             return Status("machine", "gone", "it has no machine") if node.host else None
     return None

@@ -7,12 +7,10 @@ import os
 from collections import deque
 from pathlib import Path
 
-from gpunode.node import Json, services
+from gpunode.node import Json, files, services
 from gpunode.node.agent_files import AgentFiles
 from gpunode.node.job import TAIL_LINES, Job
 from gpunode.node.layout import Layout
-
-_MOST_BYTES = 1 << 20
 
 
 class LogFile:
@@ -23,14 +21,8 @@ class LogFile:
         # The agent owns the folder, and must not make root read another file, or wait on a pipe.
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with contextlib.suppress(OSError), os.fdopen(os.open(self.path, flags), "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            start = file.seek(
-                max(self._position if self._position <= size else 0, size - _MOST_BYTES)
-            )
-            data = file.read(size - start)
-            data = data[: data.rfind(b"\n") + 1]
-            self._position = start + len(data)
-            return data.decode(errors="replace").splitlines()
+            lines, self._position = files.lines_after(file, self._position)
+            return lines
         return []
 
 

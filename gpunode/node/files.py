@@ -15,6 +15,7 @@ from typing import IO
 from gpunode.node import Json
 
 BLOCK = 1 << 20
+_LOG_BYTES = 1 << 20
 
 
 def fingerprint(value: object) -> str:
@@ -83,6 +84,15 @@ def write(path: Path, text: str, mode: int = 0o644, owner: tuple[int, int] | Non
     with replacing(path, mode, owner) as file:
         file.write(data)
     return True
+
+
+def lines_after(log: IO[bytes], position: int) -> tuple[list[str], int]:
+    """The whole lines in its last megabyte from there on, and the position that they end at."""
+    size = log.seek(0, os.SEEK_END)
+    start = log.seek(max(position if position <= size else 0, size - _LOG_BYTES))  # rotated?
+    data = log.read(size - start)
+    data = data[: data.rfind(b"\n") + 1]
+    return data.decode(errors="replace").splitlines(), start + len(data)
 
 
 def read_json(path: Path) -> Json:

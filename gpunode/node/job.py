@@ -6,6 +6,7 @@ import contextlib
 import os
 import pwd
 import selectors
+import shutil
 import signal
 import subprocess
 import time
@@ -37,6 +38,11 @@ def switch_to(account: pwd.struct_passwd | None) -> dict[str, Any]:
         return {}
     groups = os.getgrouplist(account.pw_name, account.pw_gid)
     return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
+
+
+def strict_shell() -> list[str]:
+    """For users' scripts, which stop at the first command that fails."""
+    return [bash, "-eo", "pipefail"] if (bash := shutil.which("bash")) else ["sh", "-e"]
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:

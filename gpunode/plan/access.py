@@ -1,5 +1,6 @@
 """What a node opens, to whom, and the steps that see to it."""
 
+import contextlib
 import dataclasses
 import ipaddress
 import re
@@ -122,13 +123,10 @@ def host_needs(draft: Draft, stack: Stack, setting: Setting, problems: Problems)
 
 def _networks(hosts: list[str]) -> list[str]:
     """Of those that are given as addresses."""
-    is_address = re.compile(r"[\d.]+|.*:.*").fullmatch
     found = []
-    for host in filter(is_address, hosts):
-        try:
+    for host in hosts:
+        with contextlib.suppress(ValueError):
             found.append(str(ipaddress.ip_network(host)))
-        except ValueError:
-            continue
     return found
 
 

@@ -19,7 +19,6 @@ from gpunode.node.services import boot
 from gpunode.node.services.base import Manager, Service
 
 _SOCKET = "supervisor.sock"
-_LOG_BYTES = 1 << 20
 # A socket's path may have about 100 bytes, and Linux can reach any folder by a short one.
 _SHORT_PATHS = sys.platform == "linux"
 
@@ -161,11 +160,8 @@ class Supervisor(Manager):
 
     def log(self, name: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
         with contextlib.suppress(FileNotFoundError), (self.folder(name) / "log").open("rb") as file:
-            size, start = file.seek(0, os.SEEK_END), int(after or 0)
-            start = file.seek(max(start if start <= size else 0, size - _LOG_BYTES))  # rotated?
-            data = file.read(size - start)
-            data = data[: data.rfind(b"\n") + 1]
-            return data.decode(errors="replace").splitlines()[-limit:], str(start + len(data))
+            lines, end = files.lines_after(file, int(after or 0))
+            return lines[-limit:], str(end)
         return [], after
 
     def uninstall(self, job: Job) -> None:

@@ -14,7 +14,7 @@ from gpunode.node import Json, accounts, files, joining, services
 from gpunode.node.agent_files import AgentFiles
 from gpunode.node.agent_output import Output
 from gpunode.node.errors import NeedsFiles, StepError, Stopped
-from gpunode.node.job import Finished, Job
+from gpunode.node.job import Finished, Job, strict_shell
 
 INTERRUPTIBLE = True
 _SETTLING_SECONDS = 3  # a program that ends within them has not started
@@ -107,7 +107,6 @@ def _undone_on_failure(paths: list[Path]) -> Iterator[None]:
 
 def _script(job: Job, text: str, logged: bool) -> Finished:
     # In a variable, since a command line is public.
-    shell = [bash, "-eo", "pipefail"] if (bash := shutil.which("bash")) else ["sh", "-e"]
     env = {**_environment(job), "GPUNODE_SCRIPT": text, "GPUNODE_BINARY": _program(job)}
     account = accounts.find(_user(job)) if job.layout.privileged else None
     runner = job if logged else Job(job.layout, job.name, {}, job.secrets, {}, {})
@@ -115,7 +114,7 @@ def _script(job: Job, text: str, logged: bool) -> Finished:
     start = 'eval "$GPUNODE_SCRIPT"' + ("" if logged else " 2>/dev/null | tr '\\r\\n' '  '")
     try:
         return runner.attempt(
-            [*shell, "-c", start],
+            [*strict_shell(), "-c", start],
             env=env,
             account=account,
             cwd=Path(_place(job).data),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpunode.node import Json, files
 from gpunode.node.errors import NeedsFiles, StepError
-from gpunode.node.job import Finished, Job
+from gpunode.node.job import Finished, Job, strict_shell
 from gpunode.node.layout import login_account
 
 INTERRUPTIBLE = False
@@ -37,10 +37,7 @@ def _execute(job: Job, key: str, timeout: float = float("inf")) -> Finished:
     account, home = _account(job), _home(job)
     env = {"HOME": str(home), "USER": account.pw_name, "LOGNAME": account.pw_name}
     env |= {**job.params.get("env", {}), **job.secrets.get("env", {})}
-    if key == "python":
-        program = [sys.executable, "-u"]
-    else:
-        program = [bash, "-eo", "pipefail"] if (bash := shutil.which("bash")) else ["sh", "-e"]
+    program = [sys.executable, "-u"] if key == "python" else strict_shell()
     # In a file, since a command line is public. In a folder of its own, since Python imports
     # from the folder of its script.
     with tempfile.TemporaryDirectory(prefix="gpunode-") as folder:
