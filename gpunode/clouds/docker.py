@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from gpunode.clouds import containers
 from gpunode.clouds.base import Cloud, Instance, Offer, State
 from gpunode.clouds.errors import CloudError, Gone, NoStock, NotYet, Unsure
-from gpunode.node import Json
+from gpunode.node import Json, dpkg
 from gpunode.plan.rental import Order, Rental, slug
 from gpunode.remote import keys
 
@@ -25,8 +25,12 @@ _ADVICE = {
     "permission denied": "add your user to the docker group",
     "docker daemon": "start Docker",
 }
-_ENTRY_POINT = """\
+_ENTRY_POINT = f"""\
 set -e
+if [ ! -e /root/onstart.sh ] && command -v apt-get; then (
+    export DEBIAN_FRONTEND=noninteractive
+    {dpkg.FINISH_INTERRUPTED}
+) fi
 if [ ! -x /usr/sbin/sshd ]; then
     if command -v apt-get; then
         apt-get -q update

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
 import shutil
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from gpunode.node import dpkg, files, locks
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job
 
@@ -43,6 +46,34 @@ def wait_for_apt(job: Job) -> None:
         time.sleep(0.5)
 
 
+def _unfinished_mark(job: Job) -> Path:
+    """It is there from the start of a change of ours until its success, and locked meanwhile."""
+    return job.layout.state / "locks" / "packages-unfinished"
+
+
+def _finish_interrupted(job: Job) -> None:
+    wait_for_apt(job)
+    job.attempt(["sh", "-c", dpkg.FINISH_INTERRUPTED], env=_APT_ENV)
+
+
+@contextlib.contextmanager
+def _changing_with_apt(job: Job) -> Iterator[None]:
+    _finish_interrupted(job)
+    mark = _unfinished_mark(job)
+    with locks.holding(mark, lambda: None):
+        yield
+        mark.unlink()
+
+
+def finish_ours(job: Job) -> None:
+    """Else a step would take a package for installed when only its program is unpacked."""
+    mark = _unfinished_mark(job)
+    if mark.exists() and not locks.is_held(mark):
+        with job.exclusively("packages"):
+            _finish_interrupted(job)
+            files.remove(mark)
+
+
 def install(job: Job, names: Sequence[str]) -> None:
     """Install packages, given by their Debian names."""
     if not can_install(job):
@@ -60,13 +91,14 @@ def install(job: Job, names: Sequence[str]) -> None:
             wait_for_apt(job)
             if job.attempt([*_APT, "update"], env=_APT_ENV).status == 0:
                 break
-        job.run([*_APT, "install", "--no-install-recommends", *names], failure, env=_APT_ENV)
+        with _changing_with_apt(job):
+            job.run([*_APT, "install", "--no-install-recommends", *names], failure, env=_APT_ENV)
 
 
 def purge(job: Job, names: Sequence[str]) -> None:
     """With apt, held or not."""
     job.note(f"removing {', '.join(names)}")
-    with job.exclusively("packages"):
+    with job.exclusively("packages"), _changing_with_apt(job):
         job.run(["apt-mark", "unhold", *names], "could not release the packages")
         job.run([*_APT, "purge", *names], "could not remove the packages", env=_APT_ENV)
 

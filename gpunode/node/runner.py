@@ -8,7 +8,7 @@ import signal
 import traceback
 from pathlib import Path
 
-from gpunode.node import Json, reach, steps
+from gpunode.node import Json, packages, reach, steps
 from gpunode.node.errors import NeedsFiles, NeedsLogin, NeedsReboot, StepError, Stopped
 from gpunode.node.job import Job
 from gpunode.node.journal import JournalWriter
@@ -23,6 +23,8 @@ def _apply(stored: StepFiles, step: Json, job: Job) -> Json:
     else:
         if not job.record:
             stored.save(step)  # so that a sweep finds what a failed first run leaves
+        if step["kind"] != "limits":  # which must wait for nothing
+            packages.finish_ours(job)
         result = code.apply(job)
     stored.save(step, fingerprint=fingerprint, result=result, memory=job.memory)
     return dict(result)

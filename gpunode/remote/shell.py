@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gpunode.node import dpkg
 from gpunode.plan.login import Login
 from gpunode.remote.errors import NodeError, Unreachable
 from gpunode.remote.link import Link
@@ -27,10 +28,11 @@ if [ -d /run/cloud-init ] && cloud-init status 2>/dev/null | grep -q 'status: ru
     echo "{_MARK}booting=yes"
 fi
 """
-_INSTALL_PYTHON = """\
+_INSTALL_PYTHON = f"""\
 if command -v apt-get >/dev/null; then
     export DEBIAN_FRONTEND=noninteractive
-    apt-get -q update || { sleep 15; apt-get -q update; }
+    apt-get -q update || {{ sleep 15; apt-get -q update; }}
+    {dpkg.FINISH_INTERRUPTED}
     apt-get -q -y -o DPkg::Lock::Timeout=600 install --no-install-recommends python3 ca-certificates
 else
     dnf install -y python3.11 || dnf install -y python3

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support import gpus
 from tests.support.stacks import eventually
 
 UP = ("pulumi", "up", "--yes", "--skip-preview")
@@ -96,3 +97,28 @@ def test_up_goes_on_through_a_cut_connection(stack, hosts, cut):
         host.run("ip link set eth0 up; touch /home/admin/go")
         assert process.wait() == 0, log.read_text()
     assert (home / "runs").read_text().split() == ONCE
+
+
+def test_an_installation_that_was_cut_off_is_finished(stack, hosts):
+    def cut_off(host, program, argument):
+        """dpkg is killed, once, when it calls that program with that argument."""
+        script = f"""#!/bin/sh
+            case "$*" in {argument}) rm "$0"; pkill -KILL -x dpkg; exit 1;; esac
+            PATH=${{PATH#*:}} exec {program} "$@"
+        """
+        gpus.put(host, f"/cut/{program}", script)
+        gpus.put(host, "/etc/apt/apt.conf.d/cut", 'DPkg::Path "/cut:/usr/sbin:/usr/bin";')
+        return host
+
+    both = {
+        # apt refuses to go on.
+        "bare": cut_off(hosts.start(), "dpkg-deb", "--fsys-tarfile*python3.11-minimal*"),
+        # nft is unpacked, so its step has no reason to call apt again.
+        "unpacked": cut_off(hosts.start(), "deb-systemd-helper", "*nftables*"),
+    }
+    both["bare"].run("apt-get -qq purge python3-minimal python3.11-minimal")
+    stack.configure({"g": {"machine": hosts.machine(**both), "firewall": {"ports": 7001}}})
+    stack.up("--continue-on-error", ok=False)
+    assert all(host.run("dpkg --audit || true") for host in both.values())
+    stack.up()
+    assert not any(host.run("dpkg --audit") for host in both.values())

@@ -1,0 +1,13 @@
+"""Shell code that the operator's side sends too, for hosts that have no Python yet."""
+
+# After a power cut in an installation, apt refuses all work. It removes no package and keeps each
+# edited file. What this cannot mend, the installation that follows reports.
+FINISH_INTERRUPTED = """\
+if [ -n "$(ls /var/lib/dpkg/updates)" ] ||
+    dpkg-query -Wf '${db:Status-Status}\\n' | grep -qE '^(half-|unpacked|triggers-)'; then
+    echo "finishing an installation that was cut off"
+    dpkg --force-confdef --force-confold --configure --pending || true
+    apt-get -q -y -o DPkg::Lock::Timeout=600 -o DPkg::Options::=--force-confold \\
+        --fix-broken --no-remove --no-install-recommends install || true
+fi
+"""
