@@ -95,6 +95,14 @@ def lines_after(log: IO[bytes], position: int) -> tuple[list[str], int]:
     return data.decode(errors="replace").splitlines(), start + len(data)
 
 
+def last_lines(path: Path, after: str | None, limit: int) -> tuple[list[str], str | None]:
+    """A log's newest lines, and the `after` of the next call."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        lines, end = lines_after(file, int(after or 0))
+        return lines[-limit:], str(end)
+    return [], after
+
+
 def read_json(path: Path) -> Json:
     """The file's object, or an empty one if it is missing or damaged."""
     try:

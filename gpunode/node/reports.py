@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from pathlib import Path
@@ -10,6 +11,8 @@ from gpunode.node import Json, services, steps
 from gpunode.node.agent_output import LogFile, log_paths
 from gpunode.node.journal import JournalReader
 from gpunode.node.layout import Layout
+from gpunode.node.limits import service as watchdog
+from gpunode.node.limits.folder import Folder
 from gpunode.node.records import StepFiles
 from gpunode.node.runs import CUT_OFF, Emit
 
@@ -60,9 +63,12 @@ def stream_logs(layout: Layout, wanted: list[str], count: int, follow: bool, emi
                     lines = log_files.setdefault(path, LogFile(path)).new_lines()[-(limit or 0) :]
                     source = f"{stored.name}.{path.name}"
                     emit({"source": source, "records": [{"text": text} for text in lines]})
-        for name in manager.names():
+        logs = {name: functools.partial(manager.log, name) for name in manager.names()}
+        if (limits := Folder(layout)).settings.exists():
+            logs["limits"] = functools.partial(watchdog.log, limits)
+        for name, read in logs.items():
             if _matches(f"service.{name}", wanted):
-                lines, marks[name] = manager.log(name, marks.get(name), limit or 10_000)
+                lines, marks[name] = read(marks.get(name), limit or 10_000)
                 emit({"source": f"service.{name}", "records": [{"text": t} for t in lines]})
         if not follow:
             return

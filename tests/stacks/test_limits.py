@@ -192,6 +192,8 @@ def test_a_node_ends_its_billing_and_comes_back(stack, cloud, downloads):
     resumed = configure().up().text
     assert "billing resumes" in resumed and "smol answers" in resumed
     assert ("hold only while gpunode watch runs" in resumed) == is_openstack
+    reached = f"{'max_uptime' if is_vast else 'idle'} is reached"
+    assert f"chat-0 service.limits | {reached}" in stack.gpunode("logs", "chat-0", "limits")
     before = clock(cloud.host)
     downloads.requests.clear()
     assert before["uptime"] < 3600

@@ -16,6 +16,7 @@ class Folder:
         self.code = self.path / "code.zip"
         self.script = self.path / "start.sh"
         self.lock = self.path / "lock"
+        self.log = self.path / "log"  # without systemd
         self.settings = self.path / "settings.json"
         self.key = self.path / "key.json"
         self.new_key = self.path / "new-key.json"

@@ -35,7 +35,7 @@ def _script(job: Job, folder: Folder) -> str:
 {exports}cd {shlex.quote(str(folder.path))} || exit
 export {processes.MARK}={shlex.quote(processes.mark(folder.layout, _NAME))}
 trap '' HUP
-sh -c 'until "$@"; do sleep 2; done' sh {command} </dev/null >>log 2>&1 &
+sh -c 'until "$@"; do sleep 2; done' sh {command} </dev/null >>{folder.log.name} 2>&1 &
 """
 
 
@@ -49,6 +49,7 @@ StartLimitIntervalSec=0
 
 [Service]
 ExecStart=/bin/sh {quote_path(folder.script)}
+SyslogIdentifier=gpunode-{_NAME}
 Restart=on-failure
 RestartSec=2
 OOMScoreAdjust=-900
@@ -70,6 +71,13 @@ def restart(job: Job, folder: Folder) -> None:
         boot.add(job, folder.script)
     processes.kill_marked(job.layout, _NAME)
     job.run(["/bin/sh", folder.script], "the watchdog did not start")
+
+
+def log(folder: Folder, after: str | None, limit: int) -> tuple[list[str], str | None]:
+    """As `Manager.log`."""
+    if isinstance(manager := services.manager(folder.layout), Systemd):
+        return manager.log(_NAME, after, limit)
+    return files.last_lines(folder.log, after, limit)
 
 
 def problems(folder: Folder) -> list[str]:

@@ -25,6 +25,11 @@ def machine_uuid() -> str:
         return ""
 
 
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not keep a node billing
+        print(text, flush=True)
+
+
 class Watchdog:
     def __init__(self, folder: Folder, settings: Json) -> None:
         self._folder = folder
@@ -73,6 +78,7 @@ class Watchdog:
     def _act(self, limit: str) -> None:
         """Again and again while the node runs: a cloud may accept a call and not act on it."""
         then = self._settings["then"]
+        _log(f"{limit} is reached: asking to {then}")  # the power may go before the call returns
         try:
             if self._settings["is_rented"]:
                 self._folder.expect_parking()
@@ -87,14 +93,13 @@ class Watchdog:
                 self._folder.parking.unlink(missing_ok=True)
             said = error if isinstance(error, StepError) else type(error).__name__
             self._failure = f"it could not {then} itself, and keeps trying: {said}"
+            _log(self._failure)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         else:
             self._expect_effect(clock.LONGEST_REBOOT)
             self._failure = None
             self._pause = _LONGEST_PAUSE if self._settings["is_rented"] else 1
         self._next_call = time.monotonic() + self._pause
-        with contextlib.suppress(OSError):
-            print(f"{limit} is reached: {self._failure or f'asked to {then}'}", flush=True)
 
 
 def main() -> None:

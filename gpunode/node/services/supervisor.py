@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import http.client
 import os
 import shlex
@@ -159,10 +158,7 @@ class Supervisor(Manager):
         return []
 
     def log(self, name: str, after: str | None, limit: int) -> tuple[list[str], str | None]:
-        with contextlib.suppress(FileNotFoundError), (self.folder(name) / "log").open("rb") as file:
-            lines, end = files.lines_after(file, int(after or 0))
-            return lines[-limit:], str(end)
-        return [], after
+        return files.last_lines(self.folder(name) / "log", after, limit)
 
     def uninstall(self, job: Job) -> None:
         boot.remove(job, self._start_script)
