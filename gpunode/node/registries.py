@@ -14,11 +14,9 @@ from pathlib import Path
 CONDA, PYPI = "conda-forge", "PyPI"
 
 
-def _output(*command: str, **env: str) -> str:
+def _output(*command: str) -> str:
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=30, env={**os.environ, **env}
-        )
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return done.stdout
@@ -45,7 +43,7 @@ def usual_address(name: str) -> str | None:
     if name == CONDA:
         unset = ("--no-rc", "--no-env")
         return _channel(_output("micromamba", "config", "list", "-a", "channel_alias", *unset))
-    command = (sys.executable, "-m", "pip", "--isolated", "install", "--help")
-    text = _output(*command, PIP_CONFIG_FILE=os.devnull, COLUMNS="500")
-    index = re.search(r"--index-url.*?\(default\s+(http[^\s)]+)", text, re.DOTALL)
-    return f"{index[1]}/pip/" if index else None
+    # Private to pip, but its help takes half a second. Without an answer that check is left out.
+    ask = "from pip._internal.models.index import PyPI; print(PyPI.simple_url)"
+    index = _output(sys.executable, "-c", ask).strip()
+    return f"{index}/pip/" if index else None

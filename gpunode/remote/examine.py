@@ -7,6 +7,7 @@ import platform
 import shutil
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from gpunode.remote.link import Link
 _HARDWARE = ("gpus", "private", "adapters", "models_disk_bytes")
 _REGISTRIES = (registries.CONDA, registries.PYPI)
 _usual_address = functools.cache(registries.usual_address)
+_looking_up = threading.Lock()  # all nodes' threads ask at once
 
 
 class NoPython(NodeError):
@@ -124,7 +126,8 @@ def examine(
         owner=owner,
     )
     progress("checking the host")
-    usual = {name: _usual_address(name) for name in _REGISTRIES if name in needs.places}
+    with _looking_up:
+        usual = {name: _usual_address(name) for name in _REGISTRIES if name in needs.places}
     mirrors = {url for key, url in reach_preflight.mirror_places(needs).items() if key != "proxy"}
     operator = operator_address(link) if needs.operator else None
     session = pool.session(connection)

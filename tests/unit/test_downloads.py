@@ -1,10 +1,11 @@
 import os
 import platform
+import re
 import tarfile
 
 import pytest
 
-from gpunode.node import archives, conda, download, model_files, packages, tools
+from gpunode.node import archives, conda, download, model_files, packages, registries, tools
 from gpunode.node.engines.llamacpp_install import choose_cuda_assets
 from gpunode.node.errors import StepError
 from gpunode.node.job import Job
@@ -136,3 +137,7 @@ def test_dnf_gets_its_own_names_for_packages(tmp_path, monkeypatch):
         Job(Layout("systemd", tmp_path, tmp_path), "t", {}, {}, {}, {}), ["g++", "make"]
     )
     assert (tmp_path / "asked").read_text() == "install -y gcc-c++ make\n"
+
+
+def test_pip_names_its_usual_index():
+    assert re.fullmatch(r"https://[^/]+/simple/pip/", registries.usual_address(registries.PYPI))
