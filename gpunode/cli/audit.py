@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from gpunode import clouds
 from gpunode.cli import terminal
+from gpunode.cli.printer import Printer
 from gpunode.cli.project import Project
 from gpunode.clouds import removal
 from gpunode.clouds.base import Cloud, Report
@@ -39,13 +40,6 @@ class _Knowledge:
 
     def connect(self, provider: str, place: Json) -> Cloud:
         return clouds.connect(provider, functools.partial(look_up, self.keys), place)
-
-
-class _Printer:
-    def progress(self, text: str) -> None:
-        print(text, file=sys.stderr)
-
-    note = warn = progress
 
 
 def _knowledge(stack: str | None) -> _Knowledge:
@@ -138,7 +132,7 @@ def _delete(ids: list[str], items: list[Item], yes: bool) -> None:
         _print([listed[wanted] for wanted in ids])
         terminal.confirm("Delete these, with all data on them?")
     for wanted in sorted(set(ids), key=lambda name: name.count(":")):  # machines hold the rest
-        listed[wanted].delete(_Printer())
+        listed[wanted].delete(Printer(wanted))
         print(f"Deleted {wanted}.")
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import sys
 
 from gpunode import clouds
+from gpunode.cli.printer import Printer
 from gpunode.cli.state import Node, State
 from gpunode.clouds import parking, removal
 from gpunode.clouds.base import Cloud, Instance
@@ -12,18 +12,6 @@ from gpunode.errors import GpunodeError
 from gpunode.plan.limits import parked_bill
 from gpunode.remote import pool
 from gpunode.spec.load import look_up
-
-
-class _Printer:
-    def __init__(self, node: Node) -> None:
-        self._name, self._last = node.name, ""
-
-    def progress(self, text: str) -> None:
-        if text != self._last:
-            self._last = text
-            print(f"{self._name}: {text}", file=sys.stderr, flush=True)
-
-    note = warn = progress
 
 
 class Machines:
@@ -60,7 +48,7 @@ class Machines:
             with contextlib.suppress(GpunodeError):  # parking needs no SSH
                 pool.session(node.connection).call("expect_parking", layout=node.connection.layout)
         keeps_address = node.parking.keeps_address
-        parked = [parking.park(cloud, i.id, keeps_address, _Printer(node)) for i in found]
+        parked = [parking.park(cloud, i.id, keeps_address, Printer(node.name)) for i in found]
         if not (prices := [cloud.price(instance) for instance in parked if instance]):
             return "it has no machine"
         if cloud.TELLS_PRICES and not any(prices):
@@ -69,5 +57,5 @@ class Machines:
 
     def destroy(self, node: Node) -> str:
         for instance in self.of(node):
-            removal.destroy(self._cloud(node), instance.id, _Printer(node))
+            removal.destroy(self._cloud(node), instance.id, Printer(node.name))
         return "its machine is deleted; pulumi destroy deletes what else it has"

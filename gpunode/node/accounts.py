@@ -66,6 +66,11 @@ def private_folder(layout: Layout, path: Path, name: str) -> Path:
     return path
 
 
+def ensure_with_home(job: Job, name: str) -> Path:
+    ensure(job, name)
+    return private_folder(job.layout, home(job.layout, name), name)
+
+
 def _end_logins(name: str) -> None:
     uid = f"\nUid:\t{pwd.getpwnam(name).pw_uid}\t"
     for path in Path("/proc").glob("[0-9]*/status"):

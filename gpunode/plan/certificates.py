@@ -4,7 +4,7 @@ import datetime
 import hashlib
 import ipaddress
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -22,6 +22,7 @@ _KEY_USES += " key_cert_sign crl_sign encipher_only decipher_only"
 
 _Edwards = ed25519.Ed25519PrivateKey | ed448.Ed448PrivateKey
 _Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey | _Edwards
+_Extension = TypeVar("_Extension", bound=x509.ExtensionType)
 
 
 class Unusable(ValueError):
@@ -52,6 +53,13 @@ def _key(text: str) -> _Key:
 
 def _chain(text: str) -> list[x509.Certificate]:
     return x509.load_pem_x509_certificates(text.encode())
+
+
+def _extension(certificate: x509.Certificate, kind: type[_Extension]) -> _Extension | None:
+    try:
+        return certificate.extensions.get_extension_for_class(kind).value
+    except x509.ExtensionNotFound:
+        return None
 
 
 def _joined(chain: Sequence[x509.Certificate]) -> str:
@@ -89,8 +97,8 @@ def checked_authority(certificate: str, key: str) -> tuple[str, str]:
         raise Unusable("ca_key", f"is no PEM key without a passphrase; {fix}") from None
     if private.public_key() != chain[0].public_key():
         raise Unusable("ca_key", "is not the key of the first certificate in ca_certificate")
-    limits = [e.value for e in chain[0].extensions if isinstance(e.value, x509.BasicConstraints)]
-    if not (limits and limits[0].ca):
+    limits = _extension(chain[0], x509.BasicConstraints)
+    if not (limits and limits.ca):
         raise Unusable("ca_certificate", "may not sign certificates; use one with CA:TRUE")
     return _joined(chain), _as_text(private)
 
@@ -149,8 +157,8 @@ def issue(
     """The certificate, and then any authorities between it and the root."""
     chain, signer = _chain(authority), _key(authority_key)
     end = min(now() + _LIFE, chain[0].not_valid_after_utc)
-    own = [e.value for e in chain[0].extensions if isinstance(e.value, x509.SubjectKeyIdentifier)]
-    identifier = own[0] if own else x509.SubjectKeyIdentifier.from_public_key(signer.public_key())
+    own = _extension(chain[0], x509.SubjectKeyIdentifier)
+    identifier = own or x509.SubjectKeyIdentifier.from_public_key(signer.public_key())
     draft = _draft(_name(name, unit), _key(key), end, "digital_signature")
     for extension in (
         x509.ExtendedKeyUsage([_USES[use]]),
@@ -162,21 +170,20 @@ def issue(
     return _joined([_signed(draft, chain[0].subject, signer), *between])
 
 
+def _general_names(certificate: str) -> x509.SubjectAlternativeName:
+    found = _extension(_chain(certificate)[0], x509.SubjectAlternativeName)
+    return found or x509.SubjectAlternativeName([])
+
+
 def names_in(certificate: str) -> list[str]:
     """The hosts that it is valid for."""
-    found = []
-    for extension in _chain(certificate)[0].extensions:
-        if isinstance(names := extension.value, x509.SubjectAlternativeName):
-            found += [name.lower() for name in names.get_values_for_type(x509.DNSName)]
-            found += [str(address) for address in names.get_values_for_type(x509.IPAddress)]
-    return found
+    names = _general_names(certificate)
+    addresses = map(str, names.get_values_for_type(x509.IPAddress))
+    return [*(name.lower() for name in names.get_values_for_type(x509.DNSName)), *addresses]
 
 
 def is_named(host: str, certificate: str) -> bool:
     wanted = _general_name(host.lower())
     if isinstance(wanted, x509.IPAddress):
-        lists = (e.value for e in _chain(certificate)[0].extensions)
-        return any(
-            wanted in names for names in lists if isinstance(names, x509.SubjectAlternativeName)
-        )
+        return wanted in _general_names(certificate)
     return bool({host.lower(), f"*.{host.lower().partition('.')[2]}"} & {*names_in(certificate)})

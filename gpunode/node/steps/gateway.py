@@ -60,12 +60,10 @@ def _await_certificate(job: Job, manager: services.Manager, log_start: str | Non
 
 def apply(job: Job) -> Json:
     params, manager = job.params, services.manager(job.layout)
-    accounts.ensure(job, accounts.GATEWAY)
-    home = accounts.home(job.layout, accounts.GATEWAY)
     service = services.Service(
         _NAME,
         [],
-        folder=accounts.private_folder(job.layout, home, accounts.GATEWAY),
+        folder=accounts.ensure_with_home(job, accounts.GATEWAY),
         user=accounts.GATEWAY,
         binds_low_ports="acme" in params or params.get("port", 1024) < 1024,
     )

@@ -48,9 +48,7 @@ def _start(job: Job, manager: services.Manager) -> None:
     if not manager.pid(_NAME) and facts.is_taken(port):
         raise StepError(f"another program has its port {port}")
     binary = tools.ensure(job, _folder(job), lambda: _install(job))
-    accounts.ensure(job, accounts.GATEWAY)
-    home = accounts.home(job.layout, accounts.GATEWAY)
-    accounts.private_folder(job.layout, home, accounts.GATEWAY)
+    home = accounts.ensure_with_home(job, accounts.GATEWAY)
     command = [str(binary), f"--web.listen-address=127.0.0.1:{port}"]
     manager.converge(job, services.Service(_NAME, command, folder=home, user=accounts.GATEWAY))
     if not processes.wait_until(lambda: _answers(job), 30):
