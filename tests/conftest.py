@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.support import openstack
+from tests.support import openstack, scheduling
 from tests.support.downloads import Downloads
 from tests.support.hosts import BRIDGE, Hosts, network
 from tests.support.stacks import Stack
@@ -19,24 +19,18 @@ os.environ.setdefault("GOGC", "400")
 # A background job hands down an ignored Ctrl-C, and Pulumi then waits 5 s for its provider to end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-QUICK_STACK_TEST = "test_steps_run_in_order_once_and_are_undone"
-
 
 def pytest_addoption(parser):
     text = "only one test with a real stack, and none with hosts or OpenStack"
     parser.addoption("--quick", action="store_true", help=text)
 
 
-def _is_quick(item):
-    is_slow = {"rig_image", "stack"} & set(item.fixturenames) or item.path.parent.name == "stacks"
-    return not is_slow or item.name == QUICK_STACK_TEST
-
-
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
-        # The one long test must not be the last to start.
-        items[:] = sorted(filter(_is_quick, items), key=lambda item: item.name != QUICK_STACK_TEST)
+        config.hook.pytest_deselected(items=[i for i in items if not scheduling.is_quick(i)])
+        items[:] = filter(scheduling.is_quick, items)
+    scheduling.arrange(items)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,8 @@ from tests.support.stacks import AWKWARD, ONE_THREAD, Stack, answer, answers_aga
 ENGINES = ["ollama", "llamacpp"]
 VALUE = f"{AWKWARD}\nsecond line\n"
 
+pytestmark = pytest.mark.xdist_group("local")  # they share one stack
+
 
 def groups(**llamacpp):
     model = {"hf": "test/smol", "name": "smol"}

@@ -8,6 +8,7 @@ import os
 import secrets
 import shlex
 import shutil
+import subprocess
 import threading
 import urllib.parse
 from pathlib import Path
@@ -52,6 +53,23 @@ def control_plane():
         yield folder / "clouds.yaml"
     finally:
         assets.run(_RIG, "stop", folder)
+
+
+@contextlib.contextmanager
+def _checksums():
+    """Asking the APIs whether anything has changed would keep half a core busy."""
+    command = ["mariadb", "--no-defaults", f"--socket={_FOLDER}/db/socket", "--user=root"]
+    command += ["--batch", "--unbuffered", "--skip-column-names"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as client:
+
+        def read():
+            print(f"checksum table {', '.join(_FOLLOWED_TABLES)};", file=client.stdin, flush=True)
+            found = [client.stdout.readline() for _ in _FOLLOWED_TABLES]
+            assert all(line.strip()[-1:].isdigit() for line in found), found
+            return found
+
+        yield read
 
 
 class Project:
@@ -160,24 +178,24 @@ class Project:
     def _follow(self):
         followed = None
         try:
-            while not self._ended.wait(0.5):
-                if (state := (self._checksums(), self.operator, self.is_booting)) != followed:
-                    self.follow_now()
-                    followed = state
+            with _checksums() as checksums:
+                while not self._ended.wait(0.5):
+                    if (state := (checksums(), self.operator, self.is_booting)) != followed:
+                        self.follow_now()
+                        followed = state
         except Exception as error:
             self._failure = error
 
-    def _checksums(self):
-        """Asking the APIs whether anything has changed would keep half a core busy."""
-        socket = f"--socket={_FOLDER}/db/socket"
-        query = f"--execute=checksum table {', '.join(_FOLLOWED_TABLES)}"
-        found = assets.run("mariadb", "--no-defaults", socket, "--user=root", query)
-        assert "NULL" not in found, found
-        return found
+    def _active_servers(self):
+        # For the details Nova asks Neutron, which takes ten times as long.
+        query = {"all_tenants": 1, "project_id": self.id, "status": "ACTIVE"}
+        if not self.admin.compute.get("/servers", params=query).json()["servers"]:
+            return {}
+        return {s["id"]: s for s in self.servers() if s["status"] == "ACTIVE"}
 
     def follow_now(self):
         with self._lock:
-            active = {s["id"]: s for s in self.servers() if s["status"] == "ACTIVE"}
+            active = self._active_servers()
             for server_id in self._running.keys() - active.keys():
                 self._running.pop(server_id).power_off()
             for server in active.values() if self.is_booting and self.hosts else ():

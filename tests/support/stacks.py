@@ -7,13 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import openai
 import yaml
 
-from gpunode.node import processes
 from gpunode.remote import sshd
 from gpunode.spec.outputs import Outputs
 
@@ -29,7 +29,11 @@ ONE_THREAD = ["-t", "1"]  # on busy cores llama.cpp is faster so
 
 
 def eventually(condition, seconds=120):
-    assert processes.wait_until(condition, seconds), "it did not happen"
+    end = time.monotonic() + seconds
+    while (asked := time.monotonic()) and not condition():
+        assert asked < end, "it did not happen"
+        # A costly question is asked less often, to leave the cores to what it waits for.
+        time.sleep(min(0.05 + 3 * (time.monotonic() - asked), 1))
 
 
 def answer(url, key, model):

@@ -17,6 +17,15 @@ def manage(module, *words):
         sys.exit(f"{module} {' '.join(words)} failed")
 
 
+def speed_up_queries():
+    """SQLAlchemy then finds the same rows, with less work to build its statements."""
+    from sqlalchemy import orm, types
+    from sqlalchemy.orm import strategies
+
+    types.TypeDecorator.cache_ok = True  # else most statements are compiled at each use
+    orm.RelationshipProperty.strategy_for(lazy="subquery")(strategies.SelectInLoader)
+
+
 def prepare(name):
     """What every service needs before its own code is imported."""
     gc.set_threshold(100_000)  # their heaps are large, and live to the end
@@ -33,6 +42,7 @@ def prepare(name):
     )  # one deprecation, on every call
     from oslo_utils import netutils
 
+    speed_up_queries()
     netutils.get_my_ipv4 = lambda: "127.0.0.1"  # the original aims a socket outward to find a route
     socket.getfqdn = lambda name="": "localhost"
     sys.argv = [name, "--config-file", os.path.abspath(f"etc/{name}.conf")]
@@ -102,7 +112,10 @@ def neutron():
 
     def run():
         from neutron import service
+        from neutron.plugins.ml2 import ovo_rpc
 
+        # It would read each changed object again, for agents that do not exist here.
+        ovo_rpc.OVOServerRpcInterface = lambda: None
         if not done("neutron"):  # the models give the same tables as the migrations, far sooner
             from neutron.db.migration.models import head
             from neutron_lib.db import api
