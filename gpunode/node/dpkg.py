@@ -1,7 +1,7 @@
 """Shell code that the operator's side sends too, for hosts that have no Python yet."""
 
-# After a power cut in an installation, apt refuses all work. It removes no package and keeps each
-# edited file. What this cannot mend, the installation that follows reports.
+# After a power cut in an installation, apt refuses all work. This removes no package and keeps
+# each edited file. What it cannot mend, the installation that follows reports.
 FINISH_INTERRUPTED = """\
 if [ -n "$(ls /var/lib/dpkg/updates)" ] ||
     dpkg-query -Wf '${db:Status-Status}\\n' | grep -qE '^(half-|unpacked|triggers-)'; then

@@ -187,7 +187,7 @@ class Project:
             self._failure = error
 
     def _active_servers(self):
-        # For the details Nova asks Neutron, which takes ten times as long.
+        # For the details Nova asks Neutron, which is slow.
         query = {"all_tenants": 1, "project_id": self.id, "status": "ACTIVE"}
         if not self.admin.compute.get("/servers", params=query).json()["servers"]:
             return {}
