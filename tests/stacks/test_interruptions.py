@@ -43,7 +43,7 @@ def test_the_next_up_finishes_the_step(stack, home, interrupt, ends_meanwhile):
         assert process.wait() != 0
         # Pulumi's own language host waits five minutes for its engine.
         eventually(lambda: all("pulumi-language-python " in c for c in stack.processes().values()))
-    stack.pulumi("cancel", "--yes", ok=None)
+    stack.cancel(ok=None)
     if ends_meanwhile:
         (home / "go").touch()
         eventually(lambda: "ended" in (home / "runs").read_text())
@@ -71,7 +71,7 @@ def test_destroy_sweeps_a_step_that_a_killed_up_left_running(stack, home):
     with stack.running(*UP) as (process, _):
         eventually((home / "runs").exists)
         process.kill()
-    stack.pulumi("cancel", "--yes")
+    stack.cancel()
     stack.destroy()
     (home / "go").touch()
     assert not (stack.local("dev-0") / "node").exists()
@@ -97,6 +97,16 @@ def test_up_goes_on_through_a_cut_connection(stack, hosts, cut):
         host.run("ip link set eth0 up; touch /home/admin/go")
         assert process.wait() == 0, log.read_text()
     assert (home / "runs").read_text().split() == ONCE
+
+
+def test_a_kill_while_pulumi_writes_its_side_file_loses_no_state(stack):
+    stack.configure({"dev": {"machine": "local"}}).up()
+    before = stack.resources()
+    [side_file] = stack.folder.glob("backend/.pulumi/stacks/*/test.json.attrs")
+    side_file.write_text("")
+    assert "failed to load checkpoint: EOF" in stack.pulumi("cancel", "--yes", ok=False)
+    stack.cancel()
+    assert "dev-0" in before and stack.resources() == before
 
 
 def test_an_installation_that_was_cut_off_is_finished(stack, hosts):

@@ -168,7 +168,7 @@ def test_a_node_ends_its_billing_and_comes_back(stack, cloud, downloads):
         eventually(lambda: downloads.fetched(MODEL) or process.poll() is not None, 300)
         assert process.poll() is None, log.read_text()
         process.kill()
-    stack.pulumi("cancel", "--yes")
+    stack.cancel()
     assert holds(cloud.host, cloud.secret) == (cloud.name == "hyperstack")
     if is_vast:
         cloud.backend.switch_on("stop_fails")

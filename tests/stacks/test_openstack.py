@@ -195,7 +195,7 @@ def test_a_killed_up_is_adopted_or_swept(stack, cloud):
             assert process.poll() is None, log.read_text()
             process.kill()
         eventually(lambda: not any("pulumi.dynamic" in c for c in stack.processes().values()))
-        stack.pulumi("cancel", "--yes")
+        stack.cancel()
         assert "chat-0/machine" not in stack.resources()
         cloud.is_booting = True
         return cloud.servers()

@@ -61,7 +61,7 @@ def test_a_killed_up_is_adopted_or_swept(stack, clouds, provider):
         cloud.after_call = lambda request: None
         eventually(lambda: not any("pulumi.dynamic" in c for c in stack.processes().values()))
         killed.set()
-        stack.pulumi("cancel", "--yes")
+        stack.cancel()
         assert len(cloud.machines()) == 1
 
     for moment in ("create", "wait"):

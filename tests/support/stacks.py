@@ -184,6 +184,13 @@ class Stack:
     def destroy(self, *arguments, ok=True):
         return self._operate("destroy", "--yes", "--skip-preview", *arguments, ok=ok)
 
+    def cancel(self, ok=True):
+        """What docs/troubleshooting.md says to do after a kill."""
+        for path in (self.folder / "backend").rglob("*.attrs"):
+            if not path.stat().st_size:
+                path.unlink()
+        self.pulumi("cancel", "--yes", ok=ok)
+
     def raw_outputs(self):
         printed = self.printed  # secrets are asked for here
         outputs = json.loads(self.pulumi("stack", "output", "--json", "--show-secrets"))
