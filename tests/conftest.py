@@ -25,7 +25,6 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help=text)
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[i for i in items if not scheduling.is_quick(i)])
