@@ -96,7 +96,7 @@ def plan_fleet(
     rentals = [node.rental for node in nodes if node.rental]
     refuse_clashes(rentals, problems)
     sources = allowed_sources(stack, environment, problems)
-    wireguard.refuse_clashes(nodes, stack.clients, problems)
+    wireguard.refuse_clashes(nodes, list(stack.clients), problems)
     authority = own_authority(stack, problems)
     problems.raise_if_any()
     return FleetPlan(

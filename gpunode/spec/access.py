@@ -24,6 +24,7 @@ _ROUTE = re.compile(
     r"(?:(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS)\s+)?(/[\w./~-]*\*?)", re.IGNORECASE | re.ASCII
 )
 _PORTS = re.compile(r"(\d{1,5})(?:\s*[-:]\s*(\d{1,5}))?(?:\s*/\s*(tcp|udp))?", re.ASCII)
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", re.ASCII)
 _LABEL = r"(?:[a-z0-9-]|\{node\}){1,63}"
 _ONLY_FOR = {
     "https": ("domain", "mutual_tls", "challenge_from", "acme_url", "acme_email"),
@@ -35,6 +36,17 @@ def _route(text: str) -> str:
     if not (found := _ROUTE.fullmatch(text)):
         raise ValueError(f"{text!r} is no route; write /path, POST /path or /folder/*")
     return f"{(found[1] or '').upper()} {found[2]}".strip()
+
+
+def _origin(text: str) -> str:
+    """Returns an origin as a browser sends it: in lower case, and without its usual port."""
+    if text == "*":
+        return text
+    if not (found := _ORIGIN.fullmatch(text.lower())):
+        raise ValueError(f"{text!r} is no origin; write one such as https://chat.example.com")
+    scheme, host, port = found.groups("")
+    is_usual = (scheme, port) in (("http", ":80"), ("https", ":443"))
+    return f"{scheme}://{host}{'' if is_usual else port}"
 
 
 def _subnet(text: str) -> str:
@@ -55,6 +67,7 @@ def _ports(value: Any) -> str:
 
 
 Route = Annotated[Word, AfterValidator(_route)]
+Origin = Annotated[Word, AfterValidator(_origin)]
 Sources = Annotated[list[Source], Field(min_length=1), listed(Source, by_commas)]
 Ports = Annotated[str, BeforeValidator(_ports, json_schema_input_type=int | str)]
 Domain = Annotated[
@@ -85,6 +98,9 @@ class Access(Section):
     routes: Annotated[list[Route], listed(Route)] = []
     """More routes for the proxy to allow, such as `POST /tokenize`. A final `*` matches any
     ending."""
+    cors: Annotated[list[Origin], listed(Origin, by_commas), AfterValidator(distinct)] = []
+    """The web pages that may call the endpoints from a browser, such as
+    `https://chat.example.com`. `*` allows any page. Each still needs an API key."""
     mutual_tls: bool = False
     """`https`: each client must also show its certificate."""
     domain: Domain | None = None

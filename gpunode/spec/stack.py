@@ -23,13 +23,13 @@ from gpunode.spec.machines import Machine
 from gpunode.spec.mirror import Mirror
 from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import Price, Volume
+from gpunode.spec.router import Client, Clients, RouterEntry
 from gpunode.spec.steps import StepEntry
 from gpunode.spec.values import (
     Duration,
     Environment,
     Line,
     Name,
-    Names,
     NodePath,
     Port,
     Sha256,
@@ -151,6 +151,20 @@ class Preflight(Section):
     type to a version, or to `{path}`."""
 
 
+class Rollout(Section):
+    """How the nodes switch to an engine's new settings."""
+
+    SHORT_FOR = "order"
+
+    order: Annotated[
+        Literal["one_at_a_time", "all_at_once"], one_of("one_at_a_time", "all_at_once")
+    ] = "one_at_a_time"
+    """Whether the nodes switch one after another or together. First installations always run in
+    parallel."""
+    drain: Duration = Field("2m", validate_default=True)
+    """How long running answers may take to finish before their engine is changed or removed."""
+
+
 class Group(Section):
     """Nodes that are set up alike."""
 
@@ -198,11 +212,8 @@ class Group(Section):
         Driver()
     )
     """Whether gpunode may install the NVIDIA driver, and reboot for it."""
-    rollout: Annotated[
-        Literal["one_at_a_time", "all_at_once"], one_of("one_at_a_time", "all_at_once")
-    ] = "one_at_a_time"
-    """Whether the nodes switch to an engine's new settings one after another or together. First
-    installations always run in parallel."""
+    rollout: Annotated[Rollout, also_written_as(Rollout | str)] = Rollout()
+    """How the nodes switch to an engine's new settings."""
     cluster: Annotated[
         Cluster | None, BeforeValidator(_cluster, json_schema_input_type=Cluster | bool | str)
     ] = None
@@ -256,9 +267,12 @@ class _Stack(Section):
     keys."""
     presets: dict[Name, Engine] = {}
     """Engine settings by name, for an engine's `preset`."""
-    clients: Annotated[Names, Field(min_length=1)] = ["default"]
-    """The clients' names. Each gets an API key and, depending on the access mode, a tunnel key, a
-    certificate or a WireGuard peer."""
+    clients: Clients = Field(default_factory=lambda: {"default": Client()})
+    """The clients, as a list of names or with limits under each name; `[default]` by default. Each
+    gets an API key and, depending on the access mode, a tunnel key, a certificate or a WireGuard
+    peer."""
+    router: RouterEntry = None
+    """One URL for the whole stack; see [the router](router.md). `{}` is enough."""
     allow_from: Sources = ["self"]
     """The addresses and networks that may reach SSH through a cloud's firewall. They may also reach
     the endpoints, unless a group sets `access.allow_from`. `self` is your own address. It must be

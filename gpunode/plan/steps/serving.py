@@ -88,7 +88,7 @@ def engine_steps(
     after = tuple(step.name for step in first)
     return [
         *first,
-        kinds.SERVE.plan(serving, name, after=after, context={"rollout": group.rollout}),
+        kinds.SERVE.plan(serving, name, after=after, context={"rollout": group.rollout.order}),
     ]
 
 

@@ -1,0 +1,1 @@
+"""One URL for a stack: it admits clients, chooses a replica, holds requests and counts usage."""

@@ -1,0 +1,119 @@
+"""The router, and the clients with the limits that it enforces."""
+
+import datetime
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+
+from gpunode.spec.base import Section, is_blank
+from gpunode.spec.values import (
+    Duration,
+    Line,
+    Name,
+    Port,
+    Whole,
+    Word,
+    by_commas,
+    distinct,
+    listed,
+    matching,
+)
+
+Positive = Annotated[Whole, Field(ge=1, le=10**15)]
+ClientName = Annotated[
+    Word,
+    matching(
+        r"[A-Za-z0-9][\w.+@-]{0,62}",
+        "a client is an e-mail address, or a name of up to 63 letters, digits, dots, hyphens and "
+        "underscores that starts with a letter or digit",
+    ),
+]
+
+
+def _moment(value: Any) -> datetime.datetime:
+    try:
+        moment = datetime.datetime.fromisoformat(str(value).strip())
+    except ValueError:
+        raise ValueError(f"{value!r} is no date; write one such as 2027-03-01") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
+
+
+Moment = Annotated[
+    datetime.datetime,
+    BeforeValidator(_moment),
+    WithJsonSchema({"type": "string", "format": "date"}),
+]
+
+
+class Client(Section):
+    """One client's limits. They need `gpunode:router`, which alone admits a client that has any."""
+
+    requests_per_minute: Positive | None = None
+    """How many requests it may start within any 60 seconds."""
+    concurrent: Positive | None = None
+    """How many of its requests may run or wait at once."""
+    tokens_per_day: Positive | None = None
+    """How many input and output tokens it may use in a day, which ends at midnight UTC."""
+    models: (
+        Annotated[
+            list[Line], Field(min_length=1), listed(Line, by_commas), AfterValidator(distinct)
+        ]
+        | None
+    ) = None
+    """The models that it may use; all by default."""
+    expires: Moment | None = None
+    """When its key stops working. A date such as `2027-03-01` means the start of that day, in
+    UTC. You can add a time and an offset, as in `2027-03-01T18:00+01:00`."""
+
+    @property
+    def has_limits(self) -> bool:
+        return any(value is not None for value in vars(self).values())
+
+
+def _by_name(value: Any) -> Any:
+    """Turns a list of names, some of which may have limits under them, into one mapping."""
+    if isinstance(value, dict):
+        return value
+    entries = by_commas(value) if isinstance(value, str) else value
+    found: dict[str, Any] = {}
+    for entry in entries if isinstance(entries, list | tuple) else [entries]:
+        if is_blank(entry):
+            continue
+        written = str(entry).lower() if isinstance(entry, bool) else str(entry).strip()
+        for name, limits in (entry if isinstance(entry, dict) else {written: {}}).items():
+            if found.setdefault(name, limits) != limits:
+                raise ValueError(f"has {name} twice, with different limits; remove one")
+    return found
+
+
+Clients = Annotated[
+    dict[ClientName, Client],
+    Field(min_length=1),
+    BeforeValidator(
+        _by_name, json_schema_input_type=dict[ClientName, Client | None] | list[ClientName] | str
+    ),
+]
+
+
+class Router(Section):
+    """One URL for the whole stack; see [the router](router.md). `{}` is enough."""
+
+    SHORT_FOR = "runs_on"
+
+    runs_on: Name | None = None
+    """A group of one node, on which the router runs as a service. Without it, you run
+    `gpunode router` in the project."""
+    hold: Duration = Field("10m", validate_default=True)
+    """How long a request may wait for a node."""
+    port: Port | None = None
+    """The port of the router's URL on your machine, if that URL is on loopback. By default it is
+    a fixed port from 20000 to 29999."""
+
+
+def _switch(value: Any) -> Any:
+    return {"true": {}, "false": None}.get(str(value).lower(), value)
+
+
+RouterEntry = Annotated[
+    Router | None, BeforeValidator(_switch, json_schema_input_type=Router | bool | str)
+]
