@@ -294,6 +294,11 @@ class _Stack(Section):
     tools: Tools = Tools()
     """The helper programs on a node."""
 
+    @property
+    def node_clients(self) -> list[str]:
+        """The clients that the nodes admit themselves, which are those without limits."""
+        return sorted(name for name, client in self.clients.items() if not client.has_limits)
+
 
 API_KEYS = [spec.API_KEY for spec in registry.specs().values() if spec.API_KEY]
 

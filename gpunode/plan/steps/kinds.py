@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gpunode.common.params.limits import LimitsContext, LimitsParams
     from gpunode.common.params.metrics import MetricsParams
     from gpunode.common.params.models import ModelsContext, ModelsParams
+    from gpunode.common.params.router import RouterParams, RouterSecrets
     from gpunode.common.params.serve import ServeContext, ServeParams
     from gpunode.common.params.step import Context, Secrets
     from gpunode.common.params.volume import VolumeParams
@@ -61,7 +62,7 @@ MODELS: StepKind[ModelsParams, ModelsContext, Secrets] = StepKind(
 SERVE: StepKind[ServeParams, ServeContext, Secrets] = StepKind(
     "serve",
     title="the engine {subject}",
-    revision=2,
+    revision=3,
     late=(Late.API_KEYS, Late.LOCAL_PORT, Late.CLUSTER_RANK),
     is_used_by_clients=True,
     on_change=OnChange.RESTARTS,
@@ -87,6 +88,12 @@ GATEWAY: StepKind[GatewayParams, Context, GatewaySecrets] = StepKind(
     late=(Late.API_KEYS, Late.GATEWAY_IDENTITY),
     is_used_by_clients=True,
     announced_params=("port",),
+)
+ROUTER: StepKind[RouterParams, Context, RouterSecrets] = StepKind(
+    "router",
+    title="the router",
+    is_used_by_clients=True,
+    is_announced=False,  # the resource `Router` is
 )
 METRICS: StepKind[MetricsParams, Context, Secrets] = StepKind("metrics")
 CUSTOM: StepKind[CustomParams, CustomContext, CustomSecrets] = StepKind(
