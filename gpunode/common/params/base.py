@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from gpunode.common.host import Mirror
-from gpunode.common.params.step import Context
+from gpunode.common.params.step import Context, Secrets
 
 
 class Guard(TypedDict, total=False):
@@ -36,6 +36,12 @@ class BaseParams(TypedDict, total=False):
 
 class BaseContext(Context, total=False):
     tunnel_keys: dict[str, str]  # late: for a tunnel that has left the stack file but is still open
+
+
+class BaseSecrets(Secrets, total=False):
+    """`api_keys` has only those that the engines' proxies admit."""
+
+    router_keys: dict[str, str]  # on the router's node: every client's, and `ROUTER_CLIENT`'s
 
 
 class BaseMemory(TypedDict, total=False):

@@ -21,6 +21,7 @@ class _Exposed(Admission, total=False):
     """A gateway that only serves metrics through a tunnel has none of these."""
 
     port: int
+    router: int  # the port of the node's router, which gets all that is no engine's
     acme: Acme
     origin: str  # late: the start of the clients' URLs
     address: str  # late: the only one to listen on

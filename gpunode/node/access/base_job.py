@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from gpunode.common.params.base import BaseContext, BaseMemory, BaseParams, BaseResult
-from gpunode.common.params.step import Secrets
+from gpunode.common.params.base import BaseContext, BaseMemory, BaseParams, BaseResult, BaseSecrets
 from gpunode.node.job.context import Job
 
-BaseJob = Job[BaseParams, BaseContext, Secrets, BaseMemory, BaseResult]
+BaseJob = Job[BaseParams, BaseContext, BaseSecrets, BaseMemory, BaseResult]
