@@ -19,6 +19,14 @@ class Refused(NoLogin):
     """The host answers, but does not take our key."""
 
 
+class TooManyKeys(Refused):
+    """It hung up after the agent's keys, before ssh came to the key files."""
+
+
+class PortTaken(NoLogin):
+    """Another program listens on the port of this machine that a tunnel needs."""
+
+
 class NoForwarding(NoLogin):
     """An sshd lets us in, but no further. Waiting never helps."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import paramiko
 
 from gpunode.remote.errors import NoLogin
-from gpunode.remote.ssh import key_files
+from gpunode.remote.ssh import key_files, openssh
 from gpunode.remote.ssh.paramiko_internals import AgentAt, Identity, keys_as_held
 from gpunode.remote.ssh.route import Hop
 from gpunode.state.login import Login
@@ -68,7 +68,7 @@ class Keyring:
             yield Identity(paramiko.Ed25519Key.from_private_key(io.StringIO(login.private_key)))
         named = {path: self._of_file(path) for path in hop.key_files}
         others = [] if hop.only_key_files else self._held
-        askpass = key_files.askpass()
+        askpass = openssh.askpass()
         locked = [
             p for p, e in self._unusable.items() if askpass and isinstance(e, key_files.Locked)
         ]

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import functools
 import io
-import os
 import subprocess
 import threading
 import time
@@ -66,14 +65,6 @@ def private_key(path: Path, passphrase: bytes | None = None) -> paramiko.PKey:
         )
         return paramiko.Ed25519Key.from_private_key(io.StringIO(text.decode()))
     raise Unusable(f"{path} is of a kind that only the ssh agent can sign with; {by_agent}")
-
-
-def askpass() -> str | None:
-    """Returns the program that ssh would ask for a passphrase where it has no terminal."""
-    wish = os.environ.get("SSH_ASKPASS_REQUIRE")
-    has_display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-    is_wanted = wish == "force" or (has_display and wish != "never")
-    return os.environ.get("SSH_ASKPASS") if is_wanted else None
 
 
 def unlocked(path: Path, program: str) -> paramiko.PKey:
