@@ -1,0 +1,1 @@
+"""The side that faces clients: their requests, their answers, and errors in their own API."""
