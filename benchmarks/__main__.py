@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import resource
 import signal
 import sys
 import time
@@ -12,6 +13,7 @@ from benchmarks import first_token, flood, many_nodes, proxy, unchanged
 from benchmarks.figures import Figure, table
 from benchmarks.lab import Lab, opened
 from benchmarks.meter import say
+from benchmarks.streams import affinity, router, tunnel
 from tests.support.machines.hosts import network
 
 BENCHMARKS: dict[str, Callable[[Lab], Iterable[Figure]]] = {
@@ -22,6 +24,10 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterable[Figure]]] = {
     "100-nodes": many_nodes.beside_the_floor,
     "proxy": proxy.run,
     "flood": flood.run,
+    "router": router.beside_litellm,
+    "2000-streams": router.crowded,
+    "tunnel": tunnel.run,
+    "affinity": affinity.run,
 }
 _MOSTLY_ASLEEP = ("throttled", "25-nodes")  # so they run side by side
 
@@ -49,6 +55,9 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in ("PYTHONDONTWRITEBYTECODE", "SSH_AUTH_SOCK"):
         os.environ.pop(name, None)
+    # Thousands of streams need more sockets than a shell allows by default.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     figures: dict[str, list[Figure]] = {}
     try:

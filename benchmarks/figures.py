@@ -19,8 +19,10 @@ class Figure:
         return self.at_most is not None and judged > self.at_most
 
     def _amount(self, value: float) -> str:
-        digits = 0 if self.unit == "MB" or value >= 100 else 1 if value >= 10 else 2
-        return f"{value:.{digits}f} {self.unit}"
+        digits = (
+            0 if self.unit in ("MB", "streams", "%") or value >= 100 else 1 if value >= 10 else 2
+        )
+        return f"{value:.{digits}f}{'' if self.unit == '%' else ' '}{self.unit}"
 
     def cells(self) -> list[str]:
         beside = ratio = target = ""
@@ -28,7 +30,7 @@ class Figure:
             beside = f"{self.peer}: {self._amount(self.theirs)}"
             ratio = f"{self.ours / self.theirs:.2f}"
         if self.at_most is not None:
-            limit = f"{self.at_most:g}" if self.theirs else self._amount(self.at_most)
+            limit = f"{self.at_most:.3g}" if self.theirs else self._amount(self.at_most)
             target = f"{limit}: {'**missed**' if self.is_missed else 'met'}"
         return [self.what, self._amount(self.ours), beside, ratio, target]
 

@@ -30,7 +30,7 @@ def up(stack: Stack, *options: str) -> str:
 
 class Lab:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        self._cleanup = cleanup
+        self.cleanup = cleanup
         self._numbers = itertools.count()
         self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         self.downloads = cleanup.enter_context(Downloads(BRIDGE))
@@ -43,7 +43,7 @@ class Lab:
     def empty_stack(self) -> Stack:
         folder = self.folder / f"project-{next(self._numbers)}"
         made = Stack(folder, self.downloads.environment, secrets_provider="passphrase")
-        stack: Stack = self._cleanup.enter_context(made)
+        stack: Stack = self.cleanup.enter_context(made)
         return stack
 
     def stack(self, hosts: Sequence[Host], group: Json) -> Stack:

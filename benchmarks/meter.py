@@ -62,6 +62,27 @@ def peak_mb(pid: int) -> float:
     return int(found[1]) * 1024 / 1e6 if found else 0
 
 
+def children(pid: int) -> list[int]:
+    return _family()(pid)
+
+
+def _with_descendants(pid: int) -> list[int]:
+    found, children_of = [pid], _family()
+    for member in found:
+        found.extend(children_of(member))
+    return found
+
+
+def family_seconds(pid: int) -> float:
+    """The processor time of a process and its descendants, also of those that have ended."""
+    stats = [Path(f"/proc/{member}/stat").read_text() for member in _with_descendants(pid)]
+    return sum(int(n) for stat in stats for n in stat.rpartition(")")[2].split()[11:15]) / _TICKS
+
+
+def family_peak_mb(pid: int) -> float:
+    return sum(map(peak_mb, _with_descendants(pid)))
+
+
 @dataclass
 class Reading:
     seconds: float = 0

@@ -1,0 +1,1 @@
+"""Benchmarks of the path from a client to an engine. They run on loopback, without hosts."""
