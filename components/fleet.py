@@ -18,6 +18,7 @@ from components.models import with_model_facts
 from components.node import GpuNode, NodeEntry
 from components.pricing import Pricing
 from components.renaming import refuse_targets
+from components.routing import Routing
 from components.settings import all_keys
 from components.settled import settled
 from dynamic_providers._pulumi import config
@@ -25,6 +26,8 @@ from dynamic_providers._shared.past import first_names, past
 from dynamic_providers.api_key import ApiKey
 from dynamic_providers.disks import Disks
 from dynamic_providers.identity import Identity
+from dynamic_providers.router import Router
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.plan.environment import Environment
 from gpunode.plan.fleet import FleetPlan, engines_by_node, plan_fleet
 from gpunode.plan.nodes import NodePlan
@@ -59,7 +62,12 @@ class Fleet(pulumi.ComponentResource):
         api_keys = {
             client: ApiKey(f"{name}/{client}", client, inside).key for client in plan.clients
         }
-        keyring = Keyring(name, plan, identity.private_key, api_keys, self)
+        router_key = None
+        if plan.router:
+            Router(f"{name}/router", plan.router, inside)
+            router_key = ApiKey(f"{name}/{ROUTER_CLIENT}", ROUTER_CLIENT, inside).key
+        keyring = Keyring(name, plan, identity.private_key, api_keys, self, router_key)
+        home = next((node for node in plan.nodes if node.runs_router), None)
         self._pricing = Pricing(plan, identity.token, self)
         fleet_context = FleetContext(
             identity.token,
@@ -69,13 +77,20 @@ class Fleet(pulumi.ComponentResource):
             self._pricing.obstacle,
             identity.public_key,
             self,
+            Routing(home, plan.nodes, self) if home else None,
         )
         plans = {node.group: node.cluster for node in plan.nodes if node.cluster}
         clusters = {group: Cluster(cluster) for group, cluster in plans.items()}
         engines = engines_by_node(plan.nodes)
         made = {
             node.name: GpuNode(
-                node, fleet_context, api_keys, inside, clusters.get(node.group), keyring, engines
+                node,
+                fleet_context,
+                keyring.node_keys,
+                inside,
+                clusters.get(node.group),
+                keyring,
+                engines,
             )
             for node in sorted(plan.nodes, key=_is_a_head)
         }
@@ -95,7 +110,7 @@ class Fleet(pulumi.ComponentResource):
             "usd_per_hour": pulumi.Output.from_input(self._total()),
             "api_keys": pulumi.Output.secret(api_keys),
             "ssh_private_key": identity.private_key,
-            **access_outputs(list(self.nodes.values()), keyring),
+            **access_outputs(list(self.nodes.values()), keyring, plan.router),
         }
         self.register_outputs({})
 
@@ -134,11 +149,14 @@ def _is_a_head(node: NodePlan) -> bool:
     return bool(node.cluster and node.cluster.head == node.name)
 
 
-def plan_from_config(overrides: Mapping[str, str] | None = None) -> FleetPlan:
+def plan_from_config(
+    overrides: Mapping[str, str] | None = None, with_router: bool = True
+) -> FleetPlan:
     values = all_keys() | dict(overrides or {})
     file = Path(pulumi.get_root_directory() or ".", f"Pulumi.{pulumi.get_stack()}.yaml")
     environment = Environment(*first_names(), Path.cwd(), os.environ, past=past(), file=file)
-    return plan_fleet(values, [key for key in values if config.is_secret(key)], environment)
+    secret_keys = [key for key in values if config.is_secret(key)]
+    return plan_fleet(values, secret_keys, environment, with_router)
 
 
 @plainly()

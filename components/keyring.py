@@ -10,10 +10,12 @@ from components.settled import settled_now
 from dynamic_providers._shared.past import first_names
 from dynamic_providers.addresses import Addresses
 from gpunode.common import files
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.keys import derived_keys
 from gpunode.keys.ssh_keys import KeyPair
 from gpunode.plan import wireguard
 from gpunode.plan.fleet import FleetPlan
+from gpunode.plan.nodes import NodePlan
 from gpunode.state.resources.keys import CertificateKind
 
 if TYPE_CHECKING:
@@ -33,11 +35,16 @@ class Keyring:
         private_key: pulumi.Output[str],
         api_keys: Mapping[str, pulumi.Output[str]],
         parent: pulumi.Resource,
+        router_key: pulumi.Output[str] | None = None,
     ) -> None:
         self._name, self._plan, self._private_key = name, plan, private_key
         self._inside = pulumi.ResourceOptions(parent=parent)
         self._first_names = {node.name: node.first_name for node in plan.nodes}
-        self.api_keys = api_keys
+        self.api_keys = api_keys  # every client's
+        self.unlimited_keys = {client: api_keys[client] for client in plan.node_clients}
+        own = {ROUTER_CLIENT: router_key} if router_key is not None else {}
+        self.node_keys = self.unlimited_keys | own  # those that the engines' proxies admit
+        self.router_keys = {**api_keys, **own}
         self.authority_certificate: pulumi.Input[str] = ""  # until one is needed
 
     def _derived(
@@ -45,10 +52,14 @@ class Keyring:
     ) -> pulumi.Output[KeyPair]:
         return pulumi.Output.all(self._private_key, source).apply(lambda both: derive(*both))
 
+    def clients_of(self, node: NodePlan) -> list[str]:
+        """Names the clients that may connect to a node. One with limits reaches only the router."""
+        return list(self.api_keys if node.runs_router else self.unlimited_keys)
+
     @functools.cached_property
-    def tunnel_keys(self) -> dict[str, pulumi.Output[str]]:
+    def tunnel_keys(self) -> dict[str, pulumi.Output[KeyPair]]:
         derive = derived_keys.tunnel
-        return {client: public(self._derived(derive, key)) for client, key in self.api_keys.items()}
+        return {client: self._derived(derive, key) for client, key in self.router_keys.items()}
 
     @functools.cached_property
     def wireguard_clients(self) -> dict[str, pulumi.Output[KeyPair]]:

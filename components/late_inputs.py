@@ -3,6 +3,7 @@
 `gpunode.plan.steps.kinds` says which kind of step takes which of these inputs.
 """
 
+import asyncio
 import dataclasses
 import functools
 import ipaddress
@@ -17,6 +18,7 @@ from components.errors import plainly
 from components.keyring import Keyring, public
 from components.machines import Machine
 from components.node_access import NodeAccess
+from components.routing import Routing
 from dynamic_providers._shared.resource import later
 from dynamic_providers.host import Host
 from dynamic_providers.step import Step
@@ -25,6 +27,7 @@ from gpunode.common.params.engine import EngineResult
 from gpunode.common.params.firewall import Admission
 from gpunode.common.params.limits import LimitsContext
 from gpunode.common.params.models import ModelsResult
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.common.params.wireguard import WireGuardPeer
 from gpunode.plan import wireguard
 from gpunode.plan.nodes import NodePlan
@@ -56,6 +59,7 @@ class LateInputs:
     steps: Mapping[str, Step]  # those that are declared so far
     keyring: Keyring | None
     cluster: Cluster | None
+    routing: Routing | None
     parent: pulumi.Resource
 
     def complete(self, step: StepPlan) -> StepPlan:
@@ -66,6 +70,27 @@ class LateInputs:
     def _api_keys(self, step: StepPlan) -> StepPlan:
         keys = {client: later(key) for client, key in self.api_keys.items()}
         return dataclasses.replace(step, secrets=step.secrets | {"api_keys": keys})
+
+    def _keys_at_the_router(self) -> dict[str, str]:
+        return {client: later(key) for client, key in self.reach.keyring.router_keys.items()}
+
+    def _router_keys(self, step: StepPlan) -> StepPlan:
+        if not self.plan.runs_router:
+            return step
+        secrets = kinds.BASE.secrets_of(step) | {"router_keys": self._keys_at_the_router()}
+        return kinds.BASE.edited(step, secrets=secrets)
+
+    def _router_table(self, step: StepPlan) -> StepPlan:
+        from gpunode.remote import router_code
+
+        assert self.routing
+        params, secrets = kinds.ROUTER.params_of(step).copy(), kinds.ROUTER.secrets_of(step).copy()
+        params["code"] = router_code.fingerprint()
+        params["replicas"] = later(asyncio.ensure_future(self.routing.replicas()))
+        own = self.reach.keyring.tunnel_keys[ROUTER_CLIENT]
+        secrets["api_keys"] = self._keys_at_the_router()
+        secrets["tunnel_key"] = later(own.apply(lambda keys: keys.private))
+        return kinds.ROUTER.edited(step, params, secrets=secrets)
 
     def _device(self, step: StepPlan) -> StepPlan:
         params = kinds.VOLUME.params_of(step).copy()
@@ -87,12 +112,17 @@ class LateInputs:
     def _tunnel_keys(self, step: StepPlan) -> StepPlan:
         if not self.keyring:
             return step
-        keys = {client: later(key) for client, key in self.keyring.tunnel_keys.items()}
-        params = kinds.BASE.params_of(step)
-        if (tunnel := params.get("tunnel")) is not None:
-            return kinds.BASE.edited(step, params | {"tunnel": tunnel | {"keys": keys}})
-        # A tunnel that is there from before stays open to them until the `up` has succeeded.
-        return kinds.BASE.edited(step, context=kinds.BASE.context_of(step) | {"tunnel_keys": keys})
+        pairs, params = self.keyring.tunnel_keys, kinds.BASE.params_of(step)
+        clients = {name: later(public(pairs[name])) for name in self.keyring.clients_of(self.plan)}
+        keys = {ROUTER_CLIENT: later(public(pairs[ROUTER_CLIENT]))} if self.plan.is_routed else {}
+        tunnel, context = params.get("tunnel"), kinds.BASE.context_of(step)
+        if tunnel is not None and self.plan.access == "tunnel":
+            keys |= clients
+        else:  # a tunnel that is there from before stays open to them until the `up` has succeeded
+            context = context | {"tunnel_keys": clients}
+        if tunnel is not None:
+            params = params | {"tunnel": tunnel | {"keys": keys}}
+        return kinds.BASE.edited(step, params, context=context)
 
     def _admitted(self) -> Admission:
         sources = written = self.plan.exposure.sources
@@ -117,6 +147,7 @@ class LateInputs:
         peers: dict[str, WireGuardPeer] = {
             client: {"key": later(public(pair)), "address": keyring.addresses[f"client/{client}"]}
             for client, pair in keyring.wireguard_clients.items()
+            if client in keyring.clients_of(self.plan)
         }
         own = keyring.wireguard_node(self.plan.name).apply(lambda keys: keys.private)
         params = kinds.WIREGUARD.params_of(step)
@@ -147,6 +178,7 @@ class LateInputs:
             params["client_keys"] = {
                 client: later(made.certificate.apply(key_pin))
                 for client, made in reach.keyring.client_certificates.items()
+                if client in reach.keyring.clients_of(plan)
             }
             params["authority"] = later(reach.keyring.authority_certificate)
         return kinds.GATEWAY.edited(step, params, secrets=secrets)
@@ -184,7 +216,7 @@ class LateInputs:
             root=self.host.connection.apply(lambda c: c["layout"]["root"] if c else ""),
             address=self.reach.address,
             engines={name: self._engine_on_node(name) for name in self.plan.endpoints},
-            api_keys=dict(self.keyring.api_keys) if self.keyring else {},
+            api_keys=dict(self.keyring.unlimited_keys) if self.keyring else {},
         ).apply(fill)
 
     def _agent_settings(self, step: StepPlan) -> StepPlan:
@@ -229,6 +261,8 @@ class LateInputs:
 
 _SUPPLIERS: Mapping[Late, Callable[[LateInputs, StepPlan], StepPlan]] = {
     Late.API_KEYS: LateInputs._api_keys,
+    Late.ROUTER_KEYS: LateInputs._router_keys,
+    Late.ROUTER_TABLE: LateInputs._router_table,
     Late.COMMITS: lambda inputs, step: step,  # `FleetPlan.with_model_facts` has added them
     Late.DEVICE: LateInputs._device,
     Late.CLOUD: LateInputs._cloud,

@@ -20,7 +20,8 @@ def plan_nodes(group: str, keys: Mapping[str, Any], nodes: Sequence[str]) -> dic
         raise GpunodeError(f"{group}: the machines are the program's own; remove the key {key}")
     # They are planned as hosts that exist. Provisioning takes the login from the Machine.
     machine = {"provider": "ssh", "hosts": {node: f"{node}.invalid" for node in nodes}}
-    plan = plan_from_config({"gpunode:groups": json.dumps({group: {**keys, "machine": machine}})})
+    groups = json.dumps({group: {**keys, "machine": machine}})
+    plan = plan_from_config({"gpunode:groups": groups}, with_router=False)
     # The models' pins need a parent, whose type keeps them apart from another group's.
     owner = pulumi.ComponentResource(f"gpunode:models:{group}", group)
     owner.register_outputs({})

@@ -61,6 +61,7 @@ class GpuNode(pulumi.ComponentResource):
             cluster,
             keyring,
             engines,
+            fleet_context.routing,
         )
         # Plain values reach the state at once, so `gpunode` has them even after a failed `up`.
         outputs: NodeOutputs = {

@@ -11,6 +11,7 @@ from components.late_inputs import LateInputs
 from components.machines import Machine
 from components.machines.rented import in_its_cloud, lone_limits
 from components.node_access import NodeAccess
+from components.routing import Routing
 from dynamic_providers._shared.handover import Plans
 from dynamic_providers._shared.resource import later
 from dynamic_providers.host import Host
@@ -28,7 +29,8 @@ from gpunode.state.resources.step import NodeContext, StepContext
 class Provisioning(pulumi.ComponentResource):
     """`token` is the stack's: a host that carries another is refused.
 
-    A Fleet also passes the node's cluster, the stack's keyring, and the engines of all its nodes.
+    A Fleet also passes the node's cluster, the stack's keyring, the engines of all its nodes, and
+    what a router on one of them must learn.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Provisioning(pulumi.ComponentResource):
         cluster: Cluster | None = None,
         keyring: Keyring | None = None,
         engines: dict[str, list[str]] | None = None,
+        routing: Routing | None = None,
     ) -> None:
         if plan.parking.is_planned and not plan.rental and machine.login.get("is_rented"):
             raise pulumi.RunError(
@@ -90,6 +93,10 @@ class Provisioning(pulumi.ComponentResource):
         self.steps: dict[str, Step] = {}
         if cluster:
             cluster.add_host(plan.name, self.host)
+        if routing:
+            routing.add_host(
+                plan.name, self.host, cluster.is_parked if cluster else self.host.parked
+            )
         self.reach = NodeAccess(plan, self.host, keyring)
         late = LateInputs(
             plan,
@@ -101,6 +108,7 @@ class Provisioning(pulumi.ComponentResource):
             self.steps,
             keyring,
             cluster,
+            routing,
             self,
         )
         for step in map(late.complete, plan.steps):

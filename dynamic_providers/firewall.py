@@ -1,6 +1,6 @@
 """A machine's rules in its cloud's firewall. A change in them touches nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from itertools import starmap
 
 import pulumi
@@ -13,7 +13,7 @@ from dynamic_providers._shared.run_state import this_run
 from gpunode.clouds import pace
 from gpunode.clouds.capabilities import SupportsFirewall
 from gpunode.clouds.lifecycle import removal
-from gpunode.plan.firewall import ingress
+from gpunode.plan.firewall import for_router, ingress
 from gpunode.state.firewall import Rule, rule
 from gpunode.state.machine_id import MachineId
 from gpunode.state.resources.condition import IN_PLACE
@@ -21,7 +21,8 @@ from gpunode.state.resources.machine import FirewallInputs, FirewallProperties, 
 
 
 def _rules(props: FirewallInputs) -> list[Rule]:
-    return ingress(props["allow_from"], bool(props.get("peers")), props.get("opened") or ())
+    more = [*(props.get("opened") or ()), *for_router(props.get("router_from") or ())]
+    return ingress(props["allow_from"], bool(props.get("peers")), more)
 
 
 def _with_former_ports(rules: list[Rule], props: FirewallInputs) -> list[Rule]:
@@ -33,7 +34,7 @@ def _with_former_ports(rules: list[Rule], props: FirewallInputs) -> list[Rule]:
 
 class FirewallLifecycle(Lifecycle[FirewallInputs, FirewallProperties]):
     OUTPUTS = ("revision",)
-    COMPARED = ("provider", "instance", "allow_from", "peers", "opened", "condition")
+    COMPARED = ("provider", "instance", "allow_from", "peers", "opened", "router_from", "condition")
 
     def check(self, olds: FirewallInputs | None, news: FirewallInputs) -> None:
         if news["instance"] and isinstance(news["instance"], str):
@@ -77,6 +78,7 @@ class Firewall(StoredResource, module="gpunode", name="Firewall"):
         peers: bool = False,
         opened: Sequence[StoredRule] = (),
         former_ports: Mapping[str, Sequence[StoredRule]] | None = None,
+        router_from: Awaitable[list[str]] | None = None,
     ) -> None:
         """`former_ports` has, by machine, the rules of the ports that clients are leaving."""
         inputs: FirewallInputs = {
@@ -86,6 +88,7 @@ class Firewall(StoredResource, module="gpunode", name="Firewall"):
             "allow_from": allow_from,
             "peers": peers or None,
             "opened": list(opened) or None,
+            "router_from": later(router_from) if router_from else None,
             "condition": IN_PLACE,
             "context": {
                 "former_ports": {key: list(old) for key, old in (former_ports or {}).items()}

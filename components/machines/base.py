@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import pulumi
 
+from components.routing import Routing
 from gpunode.state.resources.fleet import StoredDisk
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class FleetContext:
     obstacle: Callable[[str], pulumi.Input[str]]  # why a group could not rent now
     public_key: pulumi.Output[str]
     fleet: pulumi.Resource
+    routing: Routing | None = None  # if a node runs the router
     _shared: dict[Hashable, object] = field(default_factory=dict)
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """A server on OpenStack, with what it attaches, and what it shares with the stack's others."""
 
+from collections.abc import Awaitable
 from typing import TypedDict
 
 import pulumi
@@ -13,7 +14,7 @@ from components.settled import settled_now
 from gpunode.clouds.pricing.forecast import UNKNOWN_TOKEN
 from gpunode.clouds.providers.openstack.survey import volume_wishes
 from gpunode.clouds.providers.openstack.volumes import VolumeRequest
-from gpunode.plan.firewall import ingress
+from gpunode.plan.firewall import for_router, ingress
 from gpunode.plan.nodes import NodePlan
 from gpunode.spec.providers.openstack import OpenStackMachine
 from gpunode.state.rental import Rental
@@ -74,6 +75,10 @@ def _volume_keys(wish: VolumeRequest) -> _VolumeArguments:
     }
 
 
+async def _admit_router(group: openstack.SecurityGroup, sources: Awaitable[list[str]]) -> None:
+    group.admit(for_router(await sources))
+
+
 @plainly()
 def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -> Machine:
     assert plan.rental
@@ -93,6 +98,9 @@ def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -
         name,
         lambda: openstack.SecurityGroup(name, site, rules, peers=rental.in_cluster, opts=in_site),
     )
+    if fleet_context.routing and plan.is_routed:
+        # No server waits for these rules. The program waits for every Output.
+        pulumi.Output.all(_admit_router(group, fleet_context.routing.sources(plan)))
     network = _network(machine, site, fleet_context)
     port = openstack.Port(
         f"{node}/port", site, network, group, port_security=machine.port_security, opts=inside

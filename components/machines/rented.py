@@ -13,6 +13,7 @@ from dynamic_providers.host import owner
 from dynamic_providers.open_port import OpenPort
 from dynamic_providers.volume import Volume
 from gpunode.common import files
+from gpunode.plan.firewall import for_router
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.steps import kinds
 from gpunode.state.rental import Rental, VolumePlan
@@ -59,6 +60,15 @@ def _way_out(plan: NodePlan, fleet_context: FleetContext) -> WayOut | None:
     return {"needs": needs, "owner": owner(plan.name, fleet_context.token)}
 
 
+def _with_routers_rules(plan: NodePlan, rental: Rental) -> Rental:
+    """A Machine sets its rules when it resumes, and must not shut out the router that it knows."""
+    if not (plan.is_routed and plan.past and plan.past.router_from):
+        return rental
+    return rental.model_copy(
+        update={"opened": [*rental.opened, *for_router(plan.past.router_from)]}
+    )
+
+
 def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -> Machine:
     assert plan.rental
     rental, inside = plan.rental, pulumi.ResourceOptions(parent=parent)
@@ -70,7 +80,7 @@ def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -
         rental, token, obstacle, pulumi.ResourceOptions(parent=parent, depends_on=attached)
     )
     rented = machine.Machine(
-        rental,
+        _with_routers_rules(plan, rental),
         claim,
         fleet_context.private_key,
         fleet_context.allow_from,
@@ -81,7 +91,7 @@ def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -
     )
     opened: pulumi.Input[int] = 0
     if rental.has_firewall:
-        port = plan.exposure.outer_port
+        port, routing = plan.exposure.outer_port, fleet_context.routing
         firewall = Firewall(
             plan.name,
             rental.provider,
@@ -91,6 +101,7 @@ def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -
             rental.in_cluster,
             rental.opened,
             plan.past.ports_other_than(port) if plan.past else None,
+            routing.sources(plan) if routing and plan.is_routed else None,
         )
         if port:
             OpenPort(plan.name, rental.provider, rented.instance, port, rental.opened, inside)

@@ -140,7 +140,20 @@ class SshSummary(TypedDict):
     host_key: str
 
 
-class HostSummary(HardwareSummary):
+class InnerSsh(TypedDict):
+    """The node's own end of the operator's login, from which other nodes learn their way in."""
+
+    address: str  # empty if sshd does not tell
+    port: int  # sshd's own
+    is_relayed: bool  # the operator comes through a jump host or a proxy command
+    tunnel_user: str
+
+
+class _ForTheRouter(TypedDict, total=False):
+    inner: InnerSsh  # on the node that runs the router, and on those that it logs in to
+
+
+class HostSummary(HardwareSummary, _ForTheRouter):
     """What the state keeps of a host's facts, as the output `facts` of its Host resource."""
 
     hostname: str

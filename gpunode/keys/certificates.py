@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import ipaddress
+import re
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
@@ -15,6 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 RENEWAL = datetime.timedelta(days=30)
 _LIFE, _AUTHORITYS_LIFE = datetime.timedelta(days=397), datetime.timedelta(days=3650)
 _SLOW_CLOCK = datetime.timedelta(days=1)  # as much as the preflight lets pass
+_MAIL_ADDRESS = re.compile(r"[\w+-]+(\.[\w+-]+)*@[\w-]+(\.[\w-]+)*", re.ASCII)
 _PEM = serialization.Encoding.PEM
 _USES = {"server": ExtendedKeyUsageOID.SERVER_AUTH, "client": ExtendedKeyUsageOID.CLIENT_AUTH}
 _KEY_USES = "digital_signature content_commitment key_encipherment data_encipherment key_agreement"
@@ -142,6 +144,8 @@ def self_signed(name: str, key: str) -> str:
 
 
 def _general_name(name: str) -> x509.GeneralName:
+    if _MAIL_ADDRESS.fullmatch(name):
+        return x509.RFC822Name(name)
     try:
         return x509.IPAddress(ipaddress.ip_address(name))
     except ValueError:

@@ -16,6 +16,7 @@ from gpunode.spec.stack import Group, Stack
 from gpunode.state.past import PastNode
 
 GATEWAY = "_gateway"  # among the ports, where no engine can have this name
+ROUTER = "_router"  # likewise
 
 
 def natural_order(name: str) -> list[str]:
@@ -37,6 +38,8 @@ class Draft:
     cluster: ClusterPlan | None = None
     first_name: str = ""  # before any rename of its group
     past: PastNode | None = None
+    runs_router: bool = False
+    is_routed: bool = False  # whether a router on another node logs in to this one
 
     def is_a_worker(self, engine: str) -> bool:
         """Says whether the node serves this engine for a cluster's head, without an endpoint."""
@@ -64,15 +67,15 @@ class Draft:
     def is_exposed(self) -> bool:
         """Whether anything is reached there without SSH."""
         mode, machine = self.group.access.mode, self.group.machine
-        has_use = bool(self.served or self.group.metrics or mode == "wireguard")
+        has_use = bool(self.served or self.runs_router or self.group.metrics or mode == "wireguard")
         return mode != "tunnel" and machine.HAS_OWN_KERNEL and has_use
 
     @property
     def has_gateway(self) -> bool:
-        return self.group.metrics or (self.is_exposed and bool(self.served))
+        return self.group.metrics or (self.is_exposed and bool(self.served or self.runs_router))
 
     def proxy_port(self, name: str) -> int:
-        """Returns the port on the node of an engine's proxy, or of `GATEWAY`."""
+        """Returns the port on the node of an engine's proxy, of `GATEWAY` or of `ROUTER`."""
         return self.ports.get((name, "port")) or self.ports[name, "local_port"]
 
 
@@ -140,9 +143,18 @@ def refuse_doubles(drafts: list[Draft], problems: Problems) -> None:
                 problems.add(draft.host_path, f"is the same host as {first.name}; {fix}")
 
 
-def assign_ports(drafts: list[Draft], environment: Environment, problems: Problems) -> None:
-    """Fills in each draft's ports. Written ones come first, so no derived one takes theirs."""
+def assign_ports(
+    drafts: list[Draft], router_port: int | None, environment: Environment, problems: Problems
+) -> int:
+    """Fills in each draft's ports, and returns the port that a router would have on this machine.
+
+    Written ones come first, so no derived one takes theirs. The router's come last, so that a new
+    router moves no other.
+    """
     here, salt = Ports(), f"{environment.project}/{environment.stack}"
+    if router_port:
+        here.reserve(router_port, "gpunode:router.port")
+    routers: list[tuple[Draft, Ports]] = []
     waiting: list[tuple[Draft, str, str, Ports]] = []
     gateways: list[tuple[Draft, str, str, Ports]] = []
     counted: dict[str, int] = {}
@@ -151,6 +163,8 @@ def assign_ports(drafts: list[Draft], environment: Environment, problems: Proble
         first = access.proxy_port
         if draft.is_local and first and access.local_port not in (None, first):
             problems.add([*draft.path, "access"], "on local, port is local_port; keep one")
+        if draft.runs_router:
+            routers.append((draft, there))
         if draft.has_gateway:
             gateways.append((draft, GATEWAY, "local_port", here))
             gateways += [] if draft.is_local else [(draft, GATEWAY, "port", there)]
@@ -182,3 +196,8 @@ def assign_ports(drafts: list[Draft], environment: Environment, problems: Proble
         # A host's own ports follow from the engine alone, so renaming a node restarts nothing.
         scope = f"{salt}/{draft.first_name}" if ports is here else ""
         draft.ports[name, key] = ports.derive(f"{name}/{key}", scope)
+    # It follows from no node's name, so the URL stays when the router moves.
+    router_port = router_port or here.derive(f"{ROUTER}/local_port", salt)
+    for draft, there in routers:
+        draft.ports[ROUTER, "port"] = router_port if there is here else there.derive(ROUTER)
+    return router_port

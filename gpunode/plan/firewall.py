@@ -12,6 +12,11 @@ def ingress(
     return sorted({*ssh_rules(allow_from, peers), *(rule(*fields) for fields in more)})
 
 
+def for_router(networks: Iterable[str]) -> list[Rule]:
+    """Returns the rules by which a router on another node logs in."""
+    return [rule("tcp", network, 22) for network in networks]
+
+
 def ssh_rules(allow_from: list[str], peers: bool = False) -> list[Rule]:
     """Returns the rules that admit SSH.
 

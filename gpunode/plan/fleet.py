@@ -13,6 +13,7 @@ from gpunode.plan.node import plan_node
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.renames import follow_renames
 from gpunode.plan.renting import allowed_sources, refuse_clashes
+from gpunode.plan.router import clients, placement
 from gpunode.plan.steps import access, kinds
 from gpunode.plan.steps.concealing import concealed
 from gpunode.plan.steps.serving import hf_token
@@ -35,6 +36,12 @@ class FleetPlan:
     hf_token: str | None = field(default=None, repr=False)
     authority: tuple[str, str] | None = field(default=None, repr=False)  # certificate and key
     past: Past = field(default_factory=Past, repr=False)
+    router: placement.RouterPlan | None = None
+
+    @property
+    def node_clients(self) -> list[str]:
+        """The clients that the nodes admit themselves, which are those without limits."""
+        return [name for name in self.clients if not (self.router and self.router.clients[name])]
 
     def with_operator_ip(self, operator: Callable[[], str]) -> "FleetPlan":
         """Puts the operator's network in the place of `self`, wherever a cloud's rules need it."""
@@ -76,11 +83,19 @@ def own_authority(stack: Stack, problems: Problems) -> tuple[str, str] | None:
 
 
 def plan_fleet(
-    config: Mapping[str, Any], secret_keys: Collection[str], environment: Environment
+    config: Mapping[str, Any],
+    secret_keys: Collection[str],
+    environment: Environment,
+    with_router: bool = True,
 ) -> FleetPlan:
-    """Plans every node of the stack. Raises one SpecError with all that is wrong."""
+    """Plans every node of the stack. Raises one SpecError with all that is wrong.
+
+    `with_router=False` is for nodes outside the Fleet, which the stack's router does not know.
+    """
     problems = Problems()
     stack = read_stack(config, secret_keys, problems)
+    if not with_router:
+        stack = stack.model_copy(update={"router": None})
     refuse_strays(config, environment.project, environment.folder, problems)
     if environment.file:
         refuse_changed_text(environment.file, config, problems)
@@ -89,9 +104,13 @@ def plan_fleet(
     if len(drafts) > MOST_NODES:
         problems.add(["groups"], f"has {len(drafts)} nodes; split it into stacks of {MOST_NODES}")
         problems.raise_if_any()
+    placement.place(stack, drafts, problems)
+    if with_router:
+        clients.check(stack, drafts, problems)
     refuse_doubles(drafts, problems)
     follow_renames(drafts, environment.past, problems)
-    assign_ports(drafts, environment, problems)
+    written_port = stack.router.port if stack.router else None
+    router_port = assign_ports(drafts, written_port, environment, problems)
     nodes = [concealed(plan_node(draft, stack, environment, problems)) for draft in drafts]
     rentals = [node.rental for node in nodes if node.rental]
     refuse_clashes(rentals, problems)
@@ -108,4 +127,5 @@ def plan_fleet(
         hf_token(stack, environment),
         authority,
         environment.past,
+        placement.plan_router(stack, drafts, router_port),
     )

@@ -17,6 +17,7 @@ from gpunode.plan.steps import (
     firewall,
     gateway,
     metrics,
+    router,
     volume,
     wireguard,
 )
@@ -65,11 +66,13 @@ def _needs(
         gpu_needs.host_needs(engines, group, environment),
         host.discovery or group.discovery,
     )
-    found["software_gb"] = round(found["software_gb"] + _PROXY_GB * len(engines), 1)
+    ours = _PROXY_GB * len(engines) + router.SOFTWARE_GB * draft.runs_router
+    found["software_gb"] = round(found["software_gb"] + ours, 1)
     fabrics = group.fabrics if host.fabrics is None else host.fabrics
     has_caddy = bool(engines) or draft.has_gateway
-    has_services = has_caddy or bool(group.agents)
+    has_services = has_caddy or bool(group.agents) or draft.runs_router
     ports = [port for engine in engines for port in _ports(draft, engine.name)]
+    sources = download_sources(engines, stack, environment, has_caddy, has_services)
     return HostRequirements(
         **found,
         **access.host_needs(draft, stack, environment, problems),
@@ -82,9 +85,9 @@ def _needs(
         adapters=sorted({adapter for adapters in fabrics.values() for adapter in adapters}),
         discovery=discovery.model_dump(exclude={"nvidia_smi"}, exclude_defaults=True),
         nvidia_smi=discovery.nvidia_smi,
-        ports=sorted([*ports, *access.gateway_ports(draft)]),
+        ports=sorted([*ports, *access.gateway_ports(draft), *access.router_ports(draft)]),
         models_dir=group.models_dir,
-        sources=download_sources(engines, stack, environment, has_caddy, has_services),
+        sources=sources + router.sources(draft),
         start_at_boot=has_services and not draft.is_local,
         ignore=sorted(set(group.preflight.ignore)),
     )
@@ -122,6 +125,7 @@ def _steps(
             engine, draft.engines, shares.get(name), needs.adapters, _size(draft, name)
         )
         steps += engine_steps(engine, *_ports(draft, name), group, stack, environment, placement)
+    steps += router.steps(draft, stack)
     steps += _access_steps(draft, stack)
     steps += custom.steps(draft, stack, environment, problems)
     steps += agents.steps(draft, steps, stack, environment, problems)
@@ -185,4 +189,6 @@ def plan_node(draft: Draft, stack: Stack, environment: Environment, problems: Pr
         cluster=draft.cluster,
         exposure=access.exposure(draft, stack),
         agents=its_agents,
+        runs_router=draft.runs_router,
+        is_routed=draft.is_routed,
     )

@@ -56,6 +56,7 @@ class Exposure:
 
     sources: list[str] = field(default_factory=list)  # `self` is still to be filled in
     public_address: str | None = None  # by default the one for SSH
+    host_address: str | None = None  # the host's written `public_address`, even under a domain
     port: int | None = None  # the gateway's, under `https` or `wireguard`
     outer_port: tuple[str, int] | None = None  # the protocol and the number that clients reach
     has_domain: bool = False
@@ -111,6 +112,8 @@ class NodePlan:
     cluster: ClusterPlan | None = None
     exposure: Exposure = field(default_factory=Exposure)
     agents: dict[str, AgentPlan] = field(default_factory=dict)
+    runs_router: bool = False
+    is_routed: bool = False  # whether a router on another node logs in to this one
     renamed_from: str | None = None  # its group's former name
     past: PastNode | None = field(default=None, repr=False)
 

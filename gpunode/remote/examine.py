@@ -14,14 +14,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpunode.common.facts import Hardware, HardwareSummary, HostSummary
+from gpunode.common.facts import Hardware, HardwareSummary, HostSummary, InnerSsh
 from gpunode.common.host import LayoutRecord, Owner
 from gpunode.common.protocol import FactsArgs
 from gpunode.common.software import registries
 from gpunode.node.system import reach
 from gpunode.preflight import reach_checks
 from gpunode.preflight.checks import Finding, PreflightInput, judge
-from gpunode.preflight.login_checks import sudo_fix
+from gpunode.preflight.login_checks import TUNNEL_USER, sudo_fix
 from gpunode.remote import client, forwarding, pool, shell
 from gpunode.remote.errors import NodeError
 from gpunode.remote.ssh.link import Link
@@ -94,6 +94,18 @@ def operator_address(link: Link) -> str:
             return str(probe.getsockname()[0])
     except OSError:
         raise NodeError(f"there is no route to {first.host} for self; write your address") from None
+
+
+def _inner_ssh(link: Link, privileged: bool) -> InnerSsh:
+    said = " ".join(link.run("sh", 'echo "ends=$SSH_CONNECTION"').lines)
+    ends, hop = said.rpartition("ends=")[2].split(), link.hops[-1]
+    is_told = len(ends) >= 4 and ends[3].isdigit()
+    return {
+        "address": ends[2] if is_told else "",
+        "port": int(ends[3]) if is_told else hop.port,
+        "is_relayed": len(link.hops) > 1 or bool(hop.proxy_command),
+        "tunnel_user": TUNNEL_USER if privileged else hop.user,
+    }
 
 
 def has_systemd(login: Login) -> bool:
@@ -215,4 +227,6 @@ def examine(
         **_summarized(facts),
         "operator": operator,
     }
+    if needs.inner_ssh:
+        summary["inner"] = _inner_ssh(link, privileged)
     return Report(connection, summary, judge(situation))

@@ -28,6 +28,7 @@ _DATA = {
 _ACCESS = {
     "allow_from": "[203.0.113.7]",
     "clients": "[ada, ci]",
+    "router": "{}",
     "mutual_tls": "true",
     "firewall": "{ports: [8080]}",
     "ports": "[8080]",

@@ -34,6 +34,7 @@ class LocalMachine(Section):
     """This machine, through a private sshd on loopback. All files are under `.gpunode/`."""
 
     ON_THIS_MACHINE: ClassVar[bool] = True
+    IS_ON_LOOPBACK: ClassVar[bool] = True
     HAS_OWN_KERNEL: ClassVar[bool] = False
 
     provider: Annotated[Literal["local"], one_of("local")]
@@ -46,6 +47,7 @@ class SshMachine(SshOptions):
     """Hosts that you own. They keep their models after `destroy`."""
 
     ON_THIS_MACHINE: ClassVar[bool] = False
+    IS_ON_LOOPBACK: ClassVar[bool] = False
     HAS_OWN_KERNEL: ClassVar[bool] = True
 
     provider: Annotated[Literal["ssh"], one_of("ssh")]

@@ -54,6 +54,7 @@ class Node(_Shape):
 
 class Outputs(_Shape):
     schema_version: int = Field(alias="schema")
+    url: str | None = None  # the router's
     endpoints: dict[str, dict[str, Endpoint]] = {}
     nodes: dict[str, Node] = {}
     usd_per_hour: float = 0

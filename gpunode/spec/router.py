@@ -1,7 +1,7 @@
 """The router, and the clients with the limits that it enforces."""
 
 import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
@@ -47,6 +47,14 @@ Moment = Annotated[
 
 class Client(Section):
     """One client's limits. They need `gpunode:router`, which alone admits a client that has any."""
+
+    NEVER_BLANK: ClassVar = {
+        "requests_per_minute": "60",
+        "concurrent": "4",
+        "tokens_per_day": "2000000",
+        "models": "[coder]",
+        "expires": "2027-03-01",
+    }
 
     requests_per_minute: Positive | None = None
     """How many requests it may start within any 60 seconds."""
@@ -99,6 +107,7 @@ class Router(Section):
     """One URL for the whole stack; see [the router](router.md). `{}` is enough."""
 
     SHORT_FOR = "runs_on"
+    NEVER_BLANK: ClassVar = {"runs_on": "edge"}
 
     runs_on: Name | None = None
     """A group of one node, on which the router runs as a service. Without it, you run

@@ -81,6 +81,7 @@ class HostRequirements(BaseModel):
     systemd_for: dict[str, str] = {}  # what takes root and systemd, and what to do without them
     subnet: str | None = None  # WireGuard's
     operator: bool = False  # whether `self` stands for the address that the node sees
+    inner_ssh: bool = False  # whether a router on a node needs the fact `inner`
     mirror: PlainDict[Mirror] = {}
     control_planes: list[ControlPlane] = []
     agent_architectures: dict[str, str] = {}  # of local files, by their paths

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from gpunode.common import Json
+from gpunode.common.facts import HostSummary
 from gpunode.state import properties
 from gpunode.state.firewall import Rule
 from gpunode.state.rental import Rental
 from gpunode.state.resources.base import DYNAMIC, NODE
 from gpunode.state.resources.fleet import NodeOutputs
 from gpunode.state.resources.host import SshdInputs
-from gpunode.state.resources.machine import ClaimInputs, OpenPortInputs, rental_of
+from gpunode.state.resources.machine import ClaimInputs, FirewallInputs, OpenPortInputs, rental_of
 from gpunode.state.resources.step import StepInputs, machine_of
 
 _WATCHDOG = "limits"  # the kind of step that guards a machine, and leaves no data on it
@@ -35,6 +36,8 @@ class PastNode:
     resources: set[tuple[str, str]] = field(default_factory=set)  # each type and name
     # By machine, the cloud's rules for the ports at which clients reach it.
     open_ports: dict[str, list[Rule]] = field(default_factory=dict)
+    router_from: list[str] = field(default_factory=list)  # as its cloud's firewall admits it
+    facts: HostSummary | None = None
 
     @property
     def step_names(self) -> list[str]:
@@ -77,6 +80,10 @@ class PastNode:
             port = cast(OpenPortInputs, inputs)
             rules = (Rule(*fields) for fields in port["rules"])
             self.open_ports.setdefault(port["instance"], []).extend(rules)
+        elif kind == "Firewall":
+            self.router_from = cast(FirewallInputs, inputs).get("router_from") or []
+        elif kind == "Host":
+            self.facts = properties.unpack(outputs.get("facts")) or None
         elif kind == "Sshd":
             self.first_name = cast(SshdInputs, inputs)["folder"].rpartition("/")[2]
         elif kind == "Step":

@@ -17,6 +17,7 @@ from gpunode.cli.review.resources import (
     AnyResource,
     is_another,
 )
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.plan.nodes import endpoint_url, gateway_url
 from gpunode.plan.steps import kinds
 from gpunode.state.resources.fleet import NodeOutputs
@@ -32,6 +33,7 @@ class _Access:
         steps = [step for step in inputs if step]
         serving = map(kinds.SERVE.params_of, filter(kinds.SERVE.matches, steps))
         self.has_steps = bool(steps)
+        self.has_router = any(map(kinds.ROUTER.matches, steps))
         self.engines = {params["name"]: params for params in serving}
         self.gateway = next(
             map(kinds.GATEWAY.params_of, filter(kinds.GATEWAY.matches, steps)), None
@@ -123,7 +125,7 @@ def effects(resources: list[AnyResource]) -> Iterator[Effect]:
         yield _moved("the outputs", *moved)
     if old.engines and not new.has_steps:
         yield _moved("its endpoints end", *old.engines)
-    elif old.engines:
+    elif old.engines or (old.has_router and new.has_router):
         if _has_new_machine(resources):
             yield _moved("the node may get another address, so export the profiles again")
         yield from _of_access(old, new)
@@ -133,6 +135,6 @@ def effects(resources: list[AnyResource]) -> Iterator[Effect]:
 def of_keys(resources: list[AnyResource]) -> Iterator[Effect]:
     """Yields each API key that stops working. A renamed client also gets another key."""
     for key in API_KEY.all(resources):
-        if key.old and key.op in ("delete", "replace"):
+        if key.old and key.op in ("delete", "replace") and key.old["client"] != ROUTER_CLIENT:
             client = key.old["client"]
             yield _moved(f"the key of {client} stops working", f"api_keys.{client}")

@@ -7,7 +7,7 @@ from gpunode.cli.review.resources import UNKNOWN, Values
 
 _IPV4 = re.compile(r"\d+\.\d+\.\d+\.\d+")
 _ONE_ADDRESS = re.compile(rf"(?<![\d.])({_IPV4.pattern})(?:/32|$)")
-_PLAIN = re.compile(r"(?!.*://)[\w .:/+-]{1,60}")
+_PLAIN = re.compile(r"(?!.*://)[\w .:/+-]{1,60}|[\w.+-]{1,62}@[\w.-]{1,62}")
 # Someone may have written a password into one of these.
 _FREE_TEXT = {
     "env",

@@ -1,10 +1,12 @@
 """Says what changes mean in the resources other than a node's machine, host and steps."""
 
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from gpunode.cli.review.differences import Addresses, differences, without
 from gpunode.cli.review.effect import VERBS, Effect, Verb
 from gpunode.cli.review.resources import API_KEY, CERTIFICATE, AnyResource, Disks
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.plan.losses import is_kept
 from gpunode.spec.providers import registry
 from gpunode.state.resources.fleet import is_volume
@@ -20,6 +22,7 @@ _SILENT = {
     "Pin",
     "Price",
     "Renames",
+    "Router",
     "SiteClaim",
     "Sshd",
     "Volume",
@@ -37,7 +40,8 @@ _VOLUMES = {plugin.volume for plugin in registry.plugins()}
 
 def _title(resource: AnyResource) -> str:
     if (key := API_KEY.one([resource])) and (for_whom := key.new or key.old):
-        return f"the API key of {for_whom['client']}"
+        client = for_whom["client"]
+        return f"the API key of {'the router' if client == ROUTER_CLIENT else client}"
     if (certificate := CERTIFICATE.one([resource])) and (it := certificate.new or certificate.old):
         # One that belongs to no node is a client's.
         return f"the {it['kind']} certificate" + ("" if resource.node else f" of {it['name']}")
@@ -47,6 +51,9 @@ def _title(resource: AnyResource) -> str:
 
 
 def _is_silent(resource: AnyResource) -> bool:
+    key = API_KEY.one([resource])
+    if key and key.op != "replace" and (of := key.new or key.old) and of["client"] == ROUTER_CLIENT:
+        return True  # it comes and goes with the router
     is_in_disks = resource.kind in _VOLUMES and resource.node and resource.op != "update"
     is_inner = resource.is_component or resource.kind.startswith("pulumi:")
     return bool(resource.op == "same" or resource.kind in _SILENT or is_inner or is_in_disks)
@@ -62,7 +69,12 @@ def _of_one(resource: AnyResource, addresses: Addresses) -> Iterator[Effect]:
         if resource.drift:
             yield Effect(Verb.REPAIRED, title, (resource.drift,))
         old, new = (without(inputs or {}, UNCOMPARED) for inputs in (resource.old, resource.new))
-        if (details := tuple(differences(old, new, addresses))) or resource.op == "replace":
+        # These are single addresses too, but must not pass for the runner's.
+        routers = [cast(list[str], inputs.pop("router_from", [])) for inputs in (old, new)]
+        details = tuple(differences(old, new, addresses))
+        if routers[0] != routers[1]:
+            details += (f"SSH for the router: {', '.join(routers[1]) or 'closed'}",)
+        if details or resource.op == "replace":
             yield Effect(VERBS[resource.op], title, details)
         elif resource.has_no_visible_cause:
             yield Effect(Verb.CHANGED, f"{title}, for a new secret or a change made by hand")

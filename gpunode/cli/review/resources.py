@@ -10,6 +10,7 @@ from gpunode.state.resources.fleet import DisksInputs, NodeOutputs, PriceInputs
 from gpunode.state.resources.host import HostInputs, HostProperties
 from gpunode.state.resources.keys import ApiKeyInputs, CertificateInputs
 from gpunode.state.resources.machine import MachineInputs, MachineProperties
+from gpunode.state.resources.router import RouterProperties
 from gpunode.state.resources.step import StepInputs
 
 UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"  # Pulumi's mark for a value not yet known
@@ -80,6 +81,7 @@ HOST = Kind[HostInputs, HostProperties]("Host")
 MACHINE = Kind[MachineInputs, MachineProperties]("Machine")
 NODE = Kind[Values, NodeOutputs](base.NODE)
 PRICE = Kind[PriceInputs, Values]("Price")
+ROUTER = Kind[RouterProperties, Values]("Router")
 STEP = Kind[StepInputs, Values]("Step")
 
 

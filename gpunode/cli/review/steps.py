@@ -19,6 +19,8 @@ _WRITTEN_UNDER = {"caddy": "tools."}  # where the stack file has a parameter
 def _readable(step: StepInputs) -> dict[str, object]:
     """Returns the parameters as a user would write them, but for those that `engines` describes."""
     params = without(step["params"], ["models", "install"])
+    if kinds.ROUTER.matches(step):  # its table follows from what other lines tell
+        params = without(params, ["clients", "cors", "hold", "replicas"])
     if kinds.LIMITS.matches(step):
         limits = kinds.LIMITS.params_of(step)
         both = {"idle": limits.get("idle"), "max_uptime": limits.get("max_uptime")}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpunode.cli.review import clients, nodes, others, renames
+from gpunode.cli.review import clients, nodes, others, renames, router
 from gpunode.cli.review.differences import Addresses
 from gpunode.cli.review.effect import Effect, Verb
 from gpunode.cli.review.preview import Message, Preview
@@ -76,6 +76,7 @@ def summarize(preview: Preview, judge: Judge) -> Review:
     addresses, found = Addresses(preview.config), defaultdict(list)
     shared = by_node.pop("", [])
     review.stack = [*clients.of_keys(shared), *others.effects(shared, addresses)]
+    review.stack += router.effects(shared, by_node.values(), addresses)
     for node in filter(None, map(notices.node_at_risk, _texts(preview.messages, "warning"))):
         found[node].append(Effect(Verb.MAY_LOSE, f"the machine's own disk, {notices.IF_TAKEN}"))
     for disks in DISKS.all(preview.resources):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TypedDict
 
-from gpunode.plan.drafts import GATEWAY, Draft
+from gpunode.plan.drafts import GATEWAY, ROUTER, Draft
 from gpunode.plan.environment import Environment
 from gpunode.plan.nodes import Exposure, NodePlan
 from gpunode.plan.renting import UNWRITTEN_UNDER_CI
@@ -57,6 +57,10 @@ def gateway_port(draft: Draft) -> int | None:
 def gateway_ports(draft: Draft) -> list[int]:
     ports = [draft.proxy_port(GATEWAY), gateway_port(draft)] if draft.has_gateway else []
     return list(filter(None, ports))
+
+
+def router_ports(draft: Draft) -> list[int]:
+    return [draft.proxy_port(ROUTER)] if draft.runs_router else []
 
 
 def _written_ports(draft: Draft) -> list[str]:
@@ -125,6 +129,7 @@ class AccessNeeds(TypedDict):
     tunnel_ports: list[int]
     subnet: str | None
     operator: bool
+    inner_ssh: bool
 
 
 def host_needs(
@@ -138,6 +143,7 @@ def host_needs(
         "tunnel_ports": tunnel_ports(draft),
         "subnet": access.subnet if access.mode == "wireguard" else None,
         "operator": bool(admits_self and not is_rented) or SELF in control_planes(draft),
+        "inner_ssh": draft.is_routed or draft.runs_router,
     }
 
 
@@ -201,6 +207,7 @@ def exposure(draft: Draft, stack: Stack) -> Exposure:
     return Exposure(
         sources=_sources(draft, stack) if open_ports(draft) else [],
         public_address=domain_of(draft) or draft.host.public_address,
+        host_address=draft.host.public_address,
         port=gateway_port(draft),
         outer_port=(_protocol(draft), outer_port(draft)) if draft.is_exposed else None,
         has_domain=bool(draft.group.access.domain),
@@ -211,6 +218,8 @@ def exposure(draft: Draft, stack: Stack) -> Exposure:
 
 
 def tunnel_ports(draft: Draft) -> list[int]:
-    """Returns the ports to which clients' SSH keys may forward, if clients use a tunnel."""
-    is_used = draft.group.access.mode == "tunnel" and not draft.is_local
-    return sorted([*map(draft.proxy_port, draft.served), *gateway_ports(draft)]) if is_used else []
+    """Returns the ports to which SSH keys may forward: those of clients, or the router's alone."""
+    proxies = sorted(map(draft.proxy_port, draft.served))
+    if draft.group.access.mode == "tunnel" and not draft.is_local:
+        return sorted([*proxies, *gateway_ports(draft), *router_ports(draft)])
+    return proxies if draft.is_routed else []

@@ -198,6 +198,6 @@ def plans(
         trust = _trust(agent, environment, [*path, "trust"], problems)
         found[name] = AgentPlan(name, agent, templates, trust, _values(draft))
         if len(draft.engines) == len(draft.engine_names):  # else an engine's problem comes first
-            for inner, text in agent_templates.problems(found[name], list(stack.clients)):
+            for inner, text in agent_templates.problems(found[name], stack.node_clients):
                 problems.add([*path, *inner], text)
     return found

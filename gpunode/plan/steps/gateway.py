@@ -1,7 +1,7 @@
 """Plans the step that runs a node's gateway. The components add its address and certificates."""
 
 from gpunode.common.params.gateway import GatewayParams
-from gpunode.plan.drafts import GATEWAY, Draft
+from gpunode.plan.drafts import GATEWAY, ROUTER, Draft
 from gpunode.plan.environment import tool_settings
 from gpunode.plan.steps import access, kinds
 from gpunode.plan.steps.step import StepPlan
@@ -19,6 +19,8 @@ def step(draft: Draft, stack: Stack, after: str) -> StepPlan | None:
     }
     if port := access.gateway_port(draft):
         params["port"] = port
+    if port and draft.runs_router:
+        params["router"] = draft.proxy_port(ROUTER)
     if port and written.mode == "https":
         params["control_planes"] = access.control_planes(draft)
     if port and (domain := access.domain_of(draft)):

@@ -14,7 +14,7 @@ from gpunode.plan.steps.step import AnyKind, Late, OnChange, StepKind, Uploads
 
 if TYPE_CHECKING:
     from gpunode.common.params.agent import AgentContext, AgentParams, AgentSecrets
-    from gpunode.common.params.base import BaseContext, BaseParams
+    from gpunode.common.params.base import BaseContext, BaseParams, BaseSecrets
     from gpunode.common.params.custom import CustomContext, CustomParams, CustomSecrets
     from gpunode.common.params.driver import DriverContext, DriverParams
     from gpunode.common.params.engine import EngineParams
@@ -37,9 +37,9 @@ LIMITS: StepKind[LimitsParams, LimitsContext, Secrets] = StepKind(
     leaves_data=False,
     announced_params=("idle", "max_uptime", "then", "enforced_by"),
 )
-BASE: StepKind[BaseParams, BaseContext, Secrets] = StepKind(
+BASE: StepKind[BaseParams, BaseContext, BaseSecrets] = StepKind(
     "base",
-    late=(Late.API_KEYS, Late.TUNNEL_KEYS, Late.CLUSTER_GUARD),
+    late=(Late.API_KEYS, Late.ROUTER_KEYS, Late.TUNNEL_KEYS, Late.CLUSTER_GUARD),
     is_announced=False,
 )
 DRIVER: StepKind[DriverParams, DriverContext, Secrets] = StepKind("driver")
@@ -84,7 +84,7 @@ WIREGUARD: StepKind[WireGuardParams, Context, WireGuardSecrets] = StepKind(
 GATEWAY: StepKind[GatewayParams, Context, GatewaySecrets] = StepKind(
     "gateway",
     title="the gateway",
-    revision=2,
+    revision=3,
     late=(Late.API_KEYS, Late.GATEWAY_IDENTITY),
     is_used_by_clients=True,
     announced_params=("port",),
@@ -92,7 +92,9 @@ GATEWAY: StepKind[GatewayParams, Context, GatewaySecrets] = StepKind(
 ROUTER: StepKind[RouterParams, Context, RouterSecrets] = StepKind(
     "router",
     title="the router",
+    late=(Late.ROUTER_TABLE,),
     is_used_by_clients=True,
+    waits_for_volume=False,
     is_announced=False,  # the resource `Router` is
 )
 METRICS: StepKind[MetricsParams, Context, Secrets] = StepKind("metrics")

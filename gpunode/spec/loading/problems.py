@@ -76,6 +76,10 @@ class Problems:
     def warnings(self) -> list[str]:
         return list(self._warnings)
 
+    @property
+    def has_errors(self) -> bool:
+        return bool(self._errors)
+
     def add(self, path: KeyPath, text: str) -> None:
         self._errors[_line(path, text)] = None
 

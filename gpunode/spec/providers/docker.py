@@ -14,6 +14,7 @@ class DockerMachine(RentedMachine):
     """Containers in this machine's Docker. Their models are deleted with them."""
 
     TITLE = "Docker"
+    IS_ON_LOOPBACK = True
     BILLS = False
     CAN_PARK = True
     SHAPE: ClassVar = {"image", "gpu_ids"}

@@ -66,6 +66,7 @@ class RentedMachine(Section):
     TITLE: ClassVar[str]
     SPELLINGS: ClassVar[tuple[str, ...]] = ()  # other names for the provider
     ON_THIS_MACHINE: ClassVar[bool] = False
+    IS_ON_LOOPBACK: ClassVar[bool] = False  # only this machine and others of its kind reach it
     HAS_OWN_KERNEL: ClassVar[bool] = False  # so that a driver can be installed, and ports guarded
     BILLS: ClassVar[bool] = True
 

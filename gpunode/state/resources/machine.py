@@ -112,6 +112,7 @@ class FirewallInputs(Inputs):
     allow_from: list[str]
     peers: NotRequired[bool | None]  # whether the other nodes of its cluster are admitted
     opened: NotRequired[list[StoredRule] | None]
+    router_from: NotRequired[list[str] | None]  # the addresses of the router's node, for SSH
     condition: str
     context: FirewallContext
 

@@ -1,0 +1,75 @@
+"""Lets the router's node and the serving nodes learn of each other.
+
+Nothing here depends on a Host. Each is awaited as far as it settles, and one that fails counts as
+the state last had it, so that a dead node keeps no table from the router.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+
+import pulumi
+
+from components.settled import settled
+from dynamic_providers.host import Host
+from gpunode.common.facts import HostSummary
+from gpunode.common.params.router import Replica
+from gpunode.plan.nodes import NodePlan
+from gpunode.plan.router import reach
+
+_Declared = tuple[Host, pulumi.Output[bool | None]]  # with whether its engines are parked
+
+
+class Routing:
+    def __init__(self, home: NodePlan, nodes: Sequence[NodePlan], fleet: pulumi.Resource) -> None:
+        self._home, self._nodes, self._fleet = home, nodes, fleet
+        loop = asyncio.get_event_loop()
+        self._hosts: dict[str, asyncio.Future[_Declared]] = {
+            node.name: loop.create_future() for node in nodes
+        }
+        self._sources: dict[str, Awaitable[list[str]]] = {}
+
+    def add_host(self, node: str, host: Host, is_parked: pulumi.Output[bool | None]) -> None:
+        self._hosts[node].set_result((host, is_parked))
+
+    async def _facts(self, node: NodePlan) -> HostSummary | None:
+        host, _ = await self._hosts[node.name]
+        facts = await settled(host.facts)
+        if facts is None and node.past:
+            facts = node.past.facts
+        return facts if facts and "inner" in facts else None
+
+    async def _replicas_on(self, node: NodePlan) -> list[Replica]:
+        is_parked = await settled((await self._hosts[node.name])[1])
+        if is_parked is None:
+            is_parked = node.parking.is_wanted
+        if is_parked or not node.is_routed:
+            return reach.replicas(node, None, is_parked)
+        if not (facts := await self._facts(node)):
+            return []  # it has never passed its preflight
+        if login := reach.login(self._home, node, facts):
+            return reach.replicas(node, login, False)
+        fix = "write the host's public_address or discovery.address"
+        pulumi.warn(f"{node.name}: the router knows no address to reach it at; {fix}", self._fleet)
+        return []
+
+    async def replicas(self) -> list[Replica]:
+        serving = (node for node in self._nodes if node.endpoints)
+        return [replica for node in serving for replica in await self._replicas_on(node)]
+
+    async def _find_sources(self, node: NodePlan) -> list[str]:
+        if not (facts := await self._facts(self._home)):
+            return []
+        networks, is_likely = reach.sources(self._home, node, facts)
+        if not is_likely:
+            pulumi.warn(
+                f"{node.group}: its firewall must admit the router, but the public address of "
+                f"{self._home.name} is not known; have it in gpunode:allow_from",
+                self._fleet,
+            )
+        return networks
+
+    def sources(self, node: NodePlan) -> Awaitable[list[str]]:
+        """Returns the networks from which a group's cloud must admit the router to SSH."""
+        if node.group not in self._sources:
+            self._sources[node.group] = asyncio.ensure_future(self._find_sources(node))
+        return self._sources[node.group]
