@@ -3,7 +3,8 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpunode.router.nodes.balance import choose
+from gpunode.common.models.ollama_names import same_name
+from gpunode.router.nodes.balance import choose, plain_name
 
 LOADS = st.dictionaries(st.sampled_from("abcdefg"), st.integers(0, 50), min_size=1)
 
@@ -26,3 +27,19 @@ def test_a_replica_that_leaves_moves_only_its_own_conversations(conversation, le
 @given(LOADS)
 def test_any_other_request_goes_to_the_least_load(loads):
     assert loads[choose(loads, None)] == min(loads.values())
+
+
+def test_names_are_the_same_exactly_when_ollama_says_so():
+    starts = [
+        "",
+        "library/",
+        "registry.ollama.ai/library/",
+        "me/",
+        "http://host:1/me/",
+        "host:1/me/",
+    ]
+    names = [start + end for start in starts for end in ("smol", "Smol:latest", "smol:1b")]
+    for one in names:
+        assert [plain_name(one) == plain_name(n) for n in names] == [
+            same_name(one, n) for n in names
+        ]

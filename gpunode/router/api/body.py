@@ -134,7 +134,7 @@ class Body:
         if prompt := self._fields.get("prompt"):
             return bytes(memoryview(prompt)[:_OPENING_BYTES])
         with contextlib.suppress(msgspec.DecodeError, ValueError):
-            turns = self._fields.get("messages") or self._fields.get("input", b"[]")
+            turns = self._fields.get("messages") or self._fields.get("input", _NULL)
             for message in msgspec.structs.astuple(msgspec.json.decode(turns, type=_Messages)):
                 if message and message.role == "user":
                     if not isinstance(content := message.content, _Parts):
