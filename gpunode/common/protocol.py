@@ -224,6 +224,7 @@ class StepState(TypedDict):
     failure: str | None  # of its last run
     started: float | None
     drift: list[str]
+    warnings: list[str]  # of faults that an `up` would not mend
 
 
 class LogsArgs(LayoutArgs):

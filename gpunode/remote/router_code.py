@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import gpunode
+from gpunode.common.params.router import REQUIREMENTS
 
 _ENTRY = "gpunode.router.__main__"
-_REQUIREMENTS = "gpunode/router/requirements.txt"
 _ROOT = Path(gpunode.__file__).parent.parent
 
 
@@ -31,8 +31,11 @@ def _file_of(module: str) -> str | None:
 
 
 def _imported(source: bytes) -> Iterator[str]:
-    """Yields each name that the source imports, and that may be one of our modules."""
-    for node in ast.walk(ast.parse(source)):
+    """Yields each name that a module imports at its top, and that may be one of our modules.
+
+    What it imports later, or only on some systems, serves the operator's machine alone.
+    """
+    for node in ast.parse(source).body:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -41,7 +44,7 @@ def _imported(source: bytes) -> Iterator[str]:
 
 @functools.cache
 def _files() -> dict[str, bytes]:
-    found, waiting, seen = {_REQUIREMENTS: _read(_REQUIREMENTS)}, [_ENTRY], set[str]()
+    found, waiting, seen = {REQUIREMENTS: _read(REQUIREMENTS)}, [_ENTRY], set[str]()
     while waiting:
         if (module := waiting.pop()) in seen or module.partition(".")[0] != "gpunode":
             continue

@@ -4,18 +4,20 @@ import contextlib
 import functools
 import secrets
 import shutil
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from gpunode.common import urls
 from gpunode.common.errors import GpunodeError
+from gpunode.common.params.router import archive_name
 from gpunode.common.params.step import StepRequest
 from gpunode.common.protocol import RunEvent
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import Uploads
-from gpunode.remote import copy, pool
+from gpunode.remote import copy, pool, router_code
 from gpunode.remote.errors import NodeError, NoLogin, Unreachable
 from gpunode.remote.examine import operator_micromamba
 from gpunode.remote.ssh.link import Link
@@ -73,8 +75,9 @@ def run(
         try:
             for name in needed:
                 inbox = f"{connection.layout['root']}/state/inbox/{name}"
-                with _uploading.setdefault((node.session, inbox), threading.Lock()):
-                    copy.copy_file(copy.here, _local_file(step, name), node.files, inbox, progress)
+                lock = _uploading.setdefault((node.session, inbox), threading.Lock())
+                with lock, _upload(step, name) as path:
+                    copy.copy_file(copy.here, path, node.files, inbox, progress)
             outcome = node.run(step, action, current.id, current.next_record, current.take)
         except Unreachable as error:
             current.losses += 1
@@ -150,6 +153,17 @@ def _uploaded_file(step: StepRequest, name: str) -> str | None:
                 raise NodeError(f"{path} changed after the preview; run pulumi up again")
             return path
     return None
+
+
+@contextlib.contextmanager
+def _upload(step: StepRequest, name: str) -> Iterator[str]:
+    """Yields the path of the file that the node asks for. The router's code is packed for it."""
+    if not (kinds.ROUTER.matches(step) and name == archive_name(router_code.fingerprint())):
+        yield _local_file(step, name)
+        return
+    with tempfile.TemporaryDirectory(prefix="gpunode-") as folder:
+        (path := Path(folder, name)).write_bytes(router_code.archive())
+        yield str(path)
 
 
 def _local_file(step: StepRequest, name: str) -> str:

@@ -10,9 +10,10 @@ from gpunode.common.params.tools import ToolSettings
 
 
 class Good(TypedDict, total=False):
-    """Names one thing: an `engine`, one `model` of that `engine`, `caddy`, or `supervisor`."""
+    """Names one thing: an `engine`, one `model` of that `engine`, or one of the other programs."""
 
     engine: EngineSoftware
     model: Model
     caddy: ToolSettings
     supervisor: bool
+    router: bool  # its dependencies

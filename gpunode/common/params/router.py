@@ -10,6 +10,13 @@ from gpunode.common.params.step import Secrets
 # The router is one more client of each node. No name in a stack file starts like this one.
 ROUTER_CLIENT = "_router"
 TABLE_FORMAT = 1
+REQUIREMENTS = "gpunode/router/requirements.txt"  # in the archive of the router's code
+USAGE_FILE = "usage.sqlite"  # in the router's folder
+
+
+def archive_name(code: str) -> str:
+    """Returns the name under which a node asks for the code with this fingerprint."""
+    return f"router-{code}.zip"
 
 
 class ClientLimits(TypedDict, total=False):
@@ -79,3 +86,8 @@ class RouterSecrets(Secrets, total=False):
     """`api_keys` has every client here, and `ROUTER_CLIENT`."""
 
     tunnel_key: str  # late: the private SSH key with which the router logs in to the nodes
+
+
+class RouterMemory(TypedDict, total=False):
+    table: str  # the checksum of the table's file
+    files: dict[str, str]  # that of each other file that it wrote, by path

@@ -1,7 +1,8 @@
 """The configuration of the gateway: the one Caddy that listens beyond loopback.
 
 It ends TLS, turns strangers away, and passes `/ENGINE/...` on to that engine's proxy, which
-checks key and route. So a change of who is admitted never touches an engine.
+checks key and route. So a change of who is admitted never touches an engine. On the router's node,
+all other paths but the metrics' go to the router, which likewise checks the key.
 """
 
 from __future__ import annotations
@@ -15,6 +16,11 @@ from gpunode.node.serving import proxy
 
 _NODE_ITSELF = ["127.0.0.1/32", "::1/128"]
 _CLIENTS_KEY = "{http.request.tls.client.public_key_sha256}"
+_ROUTER_WAIT = "15s"  # more than a restart of the router takes
+_HEALTH: Json = {
+    "match": [{"path": ["/healthz"], "method": ["GET", "HEAD"]}],
+    "handle": [{"handler": "static_response", "body": "ok"}],
+}
 
 
 def _unless(matcher: Json) -> Json:
@@ -40,12 +46,36 @@ def _engine_routes(engines: dict[str, int]) -> list[Json]:
     ]
 
 
-def set_engines(document: Json, engines: dict[str, int]) -> None:
-    """Makes a configuration lead to these engines' proxies, and to no others."""
+def _router_route(port: int) -> Json:
+    # Caddy flushes streams as they come. With flush_interval it would not notice a client leave.
+    forward = {
+        "handler": "reverse_proxy",
+        "upstreams": [{"dial": f"127.0.0.1:{port}"}],
+        "load_balancing": {"try_duration": _ROUTER_WAIT},
+    }
+    away = proxy.refusal(503, "the router is not running", "unavailable", {"Retry-After": ["5"]})
+    guarded = {"routes": [{"handle": [forward]}], "errors": {"routes": [{"handle": [away]}]}}
+    return {
+        "match": [{"not": [{"path": ["/_metrics/*"]}]}],
+        "handle": [{"handler": "subroute", **guarded}],
+    }
+
+
+def _served_routes(engines: dict[str, int], router: int | None) -> list[Json]:
+    return [*_engine_routes(engines), *([_router_route(router)] if router else [])]
+
+
+def _is_served(route: Json) -> bool:
+    first = route["handle"][0]
+    return "strip_path_prefix" in first or "errors" in first
+
+
+def set_served(document: Json, engines: dict[str, int], router: int | None) -> None:
+    """Makes a configuration lead to these engines' proxies and this router, and to no others."""
     if outer := document["apps"]["http"]["servers"].get("outer"):
-        kept = [route for route in outer["routes"] if "strip_path_prefix" not in route["handle"][0]]
+        kept = [route for route in outer["routes"] if not _is_served(route)]
         guards = sum("abort" in route["handle"][0] for route in kept)
-        outer["routes"] = [*kept[:guards], *_engine_routes(engines), *kept[guards:]]
+        outer["routes"] = [*kept[:guards], *_served_routes(engines, router), *kept[guards:]]
 
 
 def _only_clients(pins: list[str]) -> Json:
@@ -121,10 +151,16 @@ def has_tls(params: GatewayParams) -> bool:
 
 
 def configuration(
-    params: GatewayParams, secrets: GatewaySecrets, admitted: list[str], engines: dict[str, int]
+    params: GatewayParams,
+    secrets: GatewaySecrets,
+    admitted: list[str],
+    engines: dict[str, int],
+    router: int | None = None,
 ) -> tuple[str, str]:
     """Returns the file's text, and the revision that a gateway names on its inner port with it."""
-    revision = files.fingerprint([proxy.SERVER, params, secrets, admitted, engines])
+    revision = files.fingerprint(
+        [proxy.SERVER, _HEALTH, params, secrets, admitted, engines, router]
+    )
     metrics = _metrics_routes(params, list(secrets["api_keys"].values()), revision)
     servers = {"inner": _server(f"127.0.0.1:{params['inner_port']}", metrics)}
     apps: Json = {"http": {"servers": servers}}
@@ -133,7 +169,9 @@ def configuration(
         if _is_mutual(params):  # the authority also signs for agents and former clients
             guards.append(_only_clients(list(params["client_keys"].values())))
         address = f"{params.get('address', '')}:{params['port']}"
-        servers["outer"] = _server(address, [*guards, *_engine_routes(engines), *metrics])
+        servers["outer"] = _server(
+            address, [*guards, *_served_routes(engines, router), _HEALTH, *metrics]
+        )
     if has_tls(params):
         servers["outer"] |= {"tls_connection_policies": [_policy(params)], "strict_sni_host": False}
         servers["outer"]["protocols"] = ["h1", "h2"]

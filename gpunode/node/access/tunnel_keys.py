@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpunode.common import files
 from gpunode.common.params.base import BaseResult
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.node.access.base_job import BaseJob
 from gpunode.node.layout import login_account
 from gpunode.node.serving import served
@@ -42,18 +43,22 @@ def _ports(job: BaseJob) -> set[int]:
     ports = {*job.params.get("tunnel", {}).get("ports", ()), *(e["port"] for e in engines)}
     if gateway := served.gateway(job.layout):
         ports.add(gateway["inner_port"])
+    if router := served.router(job.layout):
+        ports.add(router["port"])
     return ports - {engine["engine_port"] for engine in engines}
 
 
 def _keys(job: BaseJob) -> dict[str, str]:
-    if tunnel := job.params.get("tunnel"):
-        return tunnel.get("keys", {})
-    # The tunnel has left the stack file. It stays until the gateway has taken its place.
-    gateway = served.gateway(job.layout)
+    planned = job.params.get("tunnel", {}).get("keys", {})
+    if planned.keys() - {ROUTER_CLIENT}:
+        return planned
+    # The clients' tunnel has left the stack file. It stays until the gateway has taken its place.
+    gateway, routers = served.gateway(job.layout), f"{_mark(job)}{ROUTER_CLIENT}"
     if _ports(job) and not (gateway and gateway.get("port")):
         with contextlib.suppress(PermissionError):
-            return job.context.get("tunnel_keys", {}) if _lines(job)[1] else {}
-    return {}
+            if any(not line.endswith(routers) for line in _lines(job)[1]):
+                return job.context.get("tunnel_keys", {}) | planned
+    return planned
 
 
 def _wanted(job: BaseJob) -> list[str]:

@@ -20,6 +20,7 @@ class StepCode(NamedTuple):
     remove: Callable[[AnyJob], None]  # takes away what `apply` added, however far that got
     is_interruptible: bool = False  # a run with newer settings may stop one that is under way
     status: Check | None = None  # a check for `gpunode status`, which has no secrets
+    warnings: Check | None = None  # for `gpunode status` too: faults that no `up` would mend
     log_files: Callable[[AnyJob], list[Path]] | None = None  # which `gpunode logs` shows too
     phases: Mapping[str, Action] = {}  # further actions, by which a cluster switches together
     after_saving: Callable[[AnyJob], None] | None = None  # once a good run is on record

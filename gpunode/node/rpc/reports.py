@@ -26,13 +26,20 @@ def step_states(layout: Layout) -> dict[str, StepState]:
 def _state(stored: StepFiles) -> StepState:
     running, run = stored.is_running(), stored.last_run()
     if running:
-        return {"running": True, "failure": None, "started": run.get("started"), "drift": []}
+        return {
+            "running": True,
+            "failure": None,
+            "started": run.get("started"),
+            "drift": [],
+            "warnings": [],
+        }
     outcome = run.get("outcome")
     return {
         "running": False,
         "failure": CUT_OFF if outcome is None else outcome.get("error"),
         "started": run.get("started"),
         "drift": steps.status(stored),
+        "warnings": steps.warnings(stored),
     }
 
 

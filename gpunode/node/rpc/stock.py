@@ -9,12 +9,16 @@ from gpunode.node import engines
 from gpunode.node.install import installations, tools
 from gpunode.node.job.context import Job
 from gpunode.node.layout import Layout
+from gpunode.node.router import software as router_software
 
 
 def _has(layout: Layout, good: Good, models_dir: str | None) -> bool:
     caddy: ToolSettings | None = good.get("caddy")
     is_supervisor: bool = good.get("supervisor", False)
     model: Model | None = good.get("model")
+    is_router: bool = good.get("router", False)
+    if is_router:
+        return router_software.has_any(layout)
     if caddy:
         return bool(installations.installed(tools.caddy_folder(layout, caddy)))
     if is_supervisor:

@@ -17,6 +17,8 @@ from gpunode.node.job.context import Job
 from gpunode.node.layout import ENGINE_USER, Layout
 from gpunode.node.system import accounts, processes
 
+STOP_SECONDS = 180  # more than any service may take to stop
+
 
 @dataclass
 class Service:
@@ -33,6 +35,9 @@ class Service:
     socket: Path | None = None  # that it makes, and could not if a predecessor's were there
     logs_secrets: bool = False
     uses_gpu: bool = False
+    is_hardened: bool = False  # under systemd it gets only the network and its `folder`
+    # For so long after SIGTERM it may finish its work, and its children get no signal.
+    finishing_seconds: int = 0
     # Last arguments that are known only at a start: each flag, with a pipeline for its value.
     measured: dict[str, list[list[str]]] = field(default_factory=dict)
 

@@ -16,7 +16,7 @@ from gpunode.common.step_errors import StepError
 from gpunode.node.install import tools
 from gpunode.node.job.context import Job
 from gpunode.node.services import boot
-from gpunode.node.services.base import Manager, Service
+from gpunode.node.services.base import STOP_SECONDS, Manager, Service
 from gpunode.node.system import processes, reach
 
 _SOCKET = "supervisor.sock"
@@ -44,14 +44,14 @@ supervisor.rpcinterface_factory=supervisor.rpcinterface:make_main_rpcinterface
 
 
 class _Transport(xmlrpc.client.Transport):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, seconds: float) -> None:
         super().__init__()
-        self._folder = folder
+        self._folder, self._seconds = folder, seconds
 
     def make_connection(self, host: Any) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("localhost")
         connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.settimeout(60)
+        connection.sock.settimeout(self._seconds)
         self._connection = (host, connection)
         descriptor = os.open(self._folder, os.O_RDONLY)
         try:
@@ -67,9 +67,9 @@ class Supervisor(Manager):
     def _start_script(self) -> Path:
         return self.layout.services / "start.sh"
 
-    def _call(self, method: str, *args: object) -> Any:
+    def _call(self, method: str, *args: object, seconds: float = 60) -> Any:
         """Calls supervisord. Returns None if it is down, or the program is unknown or stopped."""
-        transport = _Transport(self.layout.services)
+        transport = _Transport(self.layout.services, seconds)
         with xmlrpc.client.ServerProxy("http://localhost", transport) as server:
             try:
                 return getattr(server.supervisor, method)(*args)
@@ -120,7 +120,7 @@ class Supervisor(Manager):
             "autorestart=true",
             "startsecs=1",
             "startretries=1000000",  # or one bad spell would keep it down for good
-            "stopasgroup=true",
+            f"stopwaitsecs={wait}" if (wait := service.finishing_seconds) else "stopasgroup=true",
             "killasgroup=true",
             "redirect_stderr=true",
             f"stdout_logfile={name}/log",
@@ -134,7 +134,7 @@ class Supervisor(Manager):
         return changed
 
     def pause(self, name: str) -> None:
-        self._call("stopProcessGroup", name)
+        self._call("stopProcessGroup", name, seconds=STOP_SECONDS)
         self._call("removeProcessGroup", name)
 
     def unregister(self, job: Job, name: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpunode.common import files
 from gpunode.node.job.context import Job, output_of
-from gpunode.node.services.base import Manager, Service
+from gpunode.node.services.base import STOP_SECONDS, Manager, Service
 
 _CURSOR = "-- cursor: "
 # CUDA would load its module and make its devices through a setuid program, which NoNewPrivileges
@@ -16,6 +16,33 @@ _PREPARE_GPU = (
     "ExecStartPre=-+/bin/sh -c 'exec >/dev/null 2>&1; modprobe nvidia-uvm; "
     "nvidia-modprobe -u -c 0; timeout 60 nvidia-smi -L'\n"
 )
+_HARDENED = """\
+CapabilityBoundingSet=
+KeyringMode=private
+LimitCORE=0
+LimitNOFILE=524288
+LockPersonality=yes
+MemoryDenyWriteExecute=yes
+PrivateDevices=yes
+PrivateTmp=yes
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHome=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+ProtectProc=invisible
+RemoveIPC=yes
+RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallErrorNumber=EPERM
+SystemCallFilter=@system-service
+UMask=0077
+"""
 
 
 def quote_path(path: Path) -> str:
@@ -34,7 +61,8 @@ class Systemd(Manager):
         return Path("/etc/systemd/system", _unit(name))
 
     def _text(self, service: Service) -> str:
-        folders = " ".join(quote_path(p) for p in (self.layout.engine_home, service.folder) if p)
+        shared = None if service.is_hardened else self.layout.engine_home
+        folders = " ".join(quote_path(path) for path in (shared, service.folder) if path)
         user, docker, more = service.user, "", ""
         if service.container:
             user, docker = "root", " docker.service"
@@ -44,6 +72,10 @@ class Systemd(Manager):
         more += "PrivateTmp=yes\n" * service.needs_tmp
         more += "LimitMEMLOCK=infinity\n" * service.locks_memory
         more += "AmbientCapabilities=CAP_NET_BIND_SERVICE\n" * service.binds_low_ports
+        more += "KillMode=mixed\n" * bool(service.finishing_seconds)
+        if service.is_hardened:
+            hidden = (self.layout.engine_home, self.layout.state)
+            more += f"{_HARDENED}InaccessiblePaths={' '.join(map(quote_path, hidden))}\n"
         confined = f"NoNewPrivileges=yes\nProtectSystem=strict\nReadWritePaths={folders}\n"
         more = more if service.user == "root" else confined + more
         return f"""\
@@ -60,7 +92,7 @@ ExecStart=/bin/sh {quote_path(self.script(service.name))}
 SyslogIdentifier=gpunode-{service.name}
 Restart=always
 RestartSec=2
-TimeoutStopSec=15
+TimeoutStopSec={service.finishing_seconds or 15}
 {more}
 [Install]
 WantedBy=multi-user.target
@@ -82,7 +114,7 @@ WantedBy=multi-user.target
         return changed
 
     def pause(self, name: str) -> None:
-        output_of("systemctl", "stop", _unit(name), timeout=60)
+        output_of("systemctl", "stop", _unit(name), timeout=STOP_SECONDS)
 
     def unregister(self, job: Job, name: str) -> None:
         self.pause(name)

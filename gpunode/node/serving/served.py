@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import cast
 
 from gpunode.common.params.gateway import GatewayParams
+from gpunode.common.params.router import RouterParams
 from gpunode.common.params.serve import ServeParams
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
@@ -29,6 +30,19 @@ def engine(layout: Layout, name: str) -> ServeParams | None:
 def gateway(layout: Layout) -> GatewayParams | None:
     """Returns the last settings with which the gateway started, if it ever did."""
     return cast("GatewayParams | None", _settings_of(layout, "gateway"))
+
+
+def router(layout: Layout) -> RouterParams | None:
+    """Returns the last settings with which the router started, unless it has been removed."""
+    exists = (layout.services / "router").exists()
+    return cast("RouterParams | None", _settings_of(layout, "router") if exists else None)
+
+
+def router_port(layout: Layout, planned: GatewayParams | None) -> int | None:
+    """Returns where the gateway finds the router, or will find it once that has started."""
+    if running := router(layout):
+        return running["port"]
+    return planned.get("router") if planned else None
 
 
 def ports(layout: Layout) -> dict[str, int]:

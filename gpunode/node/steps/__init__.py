@@ -30,6 +30,12 @@ def status(stored: StepFiles) -> list[str]:
     return check(stored.job(stored.recorded_request())) if check else []
 
 
+def warnings(stored: StepFiles) -> list[str]:
+    record = stored.last_success()
+    find = code_of(record["kind"]).warnings if record else None
+    return find(stored.job(stored.recorded_request())) if find else []
+
+
 def log_files(stored: StepFiles) -> list[Path]:
     """Returns the files that `gpunode logs` shows beside the step's own output."""
     record = stored.read()

@@ -45,7 +45,7 @@ def remove(job: BaseJob) -> None:
     manager.uninstall(job)
     processes.kill_marked(job.layout)
     tunnel_keys.remove(job)
-    for name in (accounts.AGENT, accounts.GATEWAY, ENGINE_USER):
+    for name in (accounts.AGENT, accounts.GATEWAY, accounts.ROUTER, ENGINE_USER):
         accounts.remove(job, name)
 
 

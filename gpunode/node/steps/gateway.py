@@ -78,7 +78,8 @@ def _switch(job: GatewayJob, manager: services.Manager, text: str, revision: str
 def apply(job: GatewayJob) -> Nothing:
     params, manager = job.params, services.manager(job.layout)
     admitted, path = network.admitted(params), caddy.configuration_file(manager, _NAME)
-    text, revision = gateway.configuration(params, job.secrets, admitted, served.ports(job.layout))
+    engines, router = served.ports(job.layout), served.router_port(job.layout, params)
+    text, revision = gateway.configuration(params, job.secrets, admitted, engines, router)
     # The base step has already taken revoked keys out of it.
     before = job.previous_params
     is_intact = before and not files.differing(job.remembered["files"])

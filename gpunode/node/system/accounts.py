@@ -15,6 +15,7 @@ from gpunode.node.job.context import Job, output_of
 from gpunode.node.layout import ENGINE_USER, Layout
 
 AGENT, GATEWAY, TUNNEL = "gpunode-agent", "gpunode-gateway", "gpunode-tunnel"
+ROUTER = "gpunode-router"
 _GPU_GROUPS = ("video", "render")
 _WITH_GPUS = (ENGINE_USER, AGENT)
 

@@ -19,7 +19,12 @@ from gpunode.node.job.context import Job
 from gpunode.node.system import locks
 
 _APT_LOCKS = ("/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock", "/var/lib/apt/lists/lock")
-_DNF_NAMES = {"libgomp1": "libgomp", "g++": "gcc-c++", "python3-dev": "python3-devel"}
+_DNF_NAMES = {
+    "libgomp1": "libgomp",
+    "g++": "gcc-c++",
+    "python3-dev": "python3-devel",
+    "openssh-client": "openssh-clients",
+}
 _APT = ["apt-get", "-q", "-y", "-o", "DPkg::Lock::Timeout=600"]
 _APT_ENV = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_MODE": "l"}
 
