@@ -139,6 +139,42 @@ def test_a_host_that_has_parked_itself_has_not_drifted():
         assert review.has_drifted != is_parked
 
 
+def told_of_router(old, new):
+    def side(keys):
+        usual = {"local_port": 20001, "hold": 600, "cors": [], "clients": {"ann@x.org": {}}}
+        return None if keys is None else usual | keys
+
+    op = "create" if old is None else "delete" if new is None else "update"
+    ann, own = {"client": "ann@x.org"}, {"client": "_router"}
+    resources = [
+        Resource("Router", "fleet/router", op, side(old), side(new)),
+        Resource("ApiKey", "fleet/ann@x.org", "same", ann, ann),
+        Resource("ApiKey", "fleet/_router", op.replace("update", "same"), own, own),
+    ]
+    text = markdown.render("dev", summarize(Preview(resources, [], {}, False), None))
+    return [line.removeprefix("- ") for line in text.splitlines() if line.startswith("- ")]
+
+
+def test_the_router_comes_moves_and_goes():
+    assert told_of_router(None, {}) == ["**Created:** the router, on your machine"]
+    assert told_of_router({}, {"node": "edge"})[0] == (
+        "**Clients must change:** the router moves, so export the profiles again: "
+        "`your machine → edge`"
+    )
+    assert told_of_router({}, None) == [
+        "**Clients must change:** the router goes, so its URL ends: `url`"
+    ]
+
+
+def test_a_clients_first_limits_take_it_off_the_nodes():
+    limits = {"concurrent": 4, "expires": 1803859200}
+    assert told_of_router({}, {"clients": {"ann@x.org": limits}}) == [
+        "**Clients must change:** `ann@x.org` gets limits, so only the router takes its key",
+        "**Changed:** the limits of `ann@x.org`: `concurrent: unset → 4`, "
+        "`expires: unset → 2027-03-01 UTC`",
+    ]
+
+
 def test_a_resume_that_may_lose_a_disk_is_a_headline():
     text = notices.disk_at_risk("spot-0")
     review = summarize(Preview([], [Message("warning", text, None)], {}, False), None)

@@ -1,5 +1,6 @@
 """Plans the step that runs the router on a node. The components add its code and its replicas."""
 
+from gpunode.common.params.goods import Good
 from gpunode.common.params.router import ClientLimits, RouterParams
 from gpunode.common.software.registries import PYPI
 from gpunode.plan.drafts import ROUTER, Draft
@@ -36,7 +37,8 @@ def cors(stack: Stack) -> list[str]:
 
 
 def sources(draft: Draft) -> list[Source]:
-    return [Source(what="the router's packages", places=[PYPI])] if draft.runs_router else []
+    source = Source(what="the router's packages", places=[PYPI], goods=[Good(router=True)])
+    return [source] if draft.runs_router else []
 
 
 def steps(draft: Draft, stack: Stack) -> list[StepPlan]:

@@ -15,7 +15,7 @@ from gpunode.state.login import Login
 from tests.support import gpus
 from tests.support.machines import docker
 from tests.support.nodes import MACHINES
-from tests.support.stacks import NOWHERE, Stack, eventually
+from tests.support.stacks import NOWHERE, Stack, answers_again, eventually
 
 STEPS = {"note": "echo made >>~/note"}
 DISPOSABLE = {"disposable": True}
@@ -75,6 +75,46 @@ def test_a_killed_up_is_adopted_or_swept(stack, clouds, provider):
         assert cloud.leftovers() == []
 
 
+def ssh_sources(vm):
+    rules = (rule for rule in vm["security_rules"] if rule["port_range_min"] == 22)
+    return {rule["remote_ip_prefix"] for rule in rules if rule["direction"] == "ingress"}
+
+
+def answers_through_the_router(stack):
+    outputs = stack.outputs()
+    with stack.running("gpunode", "router"):
+        answers_again(outputs.url, outputs.api_key("ann@example.com"), "smol")
+
+
+def a_router_on_rented_machines_is_let_in(stack, clouds, chat):
+    """Its only client has limits, so the serving node admits nobody but the router."""
+    cloud, clients = clouds["hyperstack"], {"ann@example.com": {"concurrent": 2}}
+    [vm] = cloud.machines()
+    operator, engine = ssh_sources(vm), vm["_host"].run("pgrep -fo 'ollama serve'")
+    groups = {"chat": chat, "edge": group("hyperstack")}
+    added = stack.configure(groups, router="edge", clients=clients).up()
+    assert "chat-0/machine" not in added.changes and stack.preview().changes == {}
+    [edge] = (other for other in cloud.machines() if other is not vm)
+    admitted = operator | {f"{edge['fixed_ip']}/32"}
+    assert (ssh_sources(vm), ssh_sources(edge)) == (admitted, operator)
+    assert vm["_host"].run("pgrep -fo 'ollama serve'") == engine
+    answers_through_the_router(stack)
+    assert not vm["_host"].succeeds(f"grep -rqsF {stack.outputs().api_key(*clients)} /opt/gpunode")
+
+    stack.gpunode("park", "chat-0")
+    stack.up()
+    assert ssh_sources(vm) == admitted
+
+    moved = stack.configure({"chat": chat, "far": group("vast")}, router="far").up()
+    assert "the public address of far-0 is not known" in moved.text
+    assert ssh_sources(vm) == operator
+    answers_through_the_router(stack)  # the simulator opens a port to all, or to nobody
+
+    stack.configure({"chat": chat}, router=False, clients=["default"]).up()
+    assert stack.outputs().url is None and clouds["vast"].leftovers() == []
+    assert "_router" not in vm["_host"].run("cat ~gpunode-tunnel/.ssh/authorized_keys")
+
+
 def test_a_volume_outlives_its_machines_and_spares_the_download(stack, clouds, downloads):
     cloud, engines = (
         clouds["hyperstack"],
@@ -83,15 +123,15 @@ def test_a_volume_outlives_its_machines_and_spares_the_download(stack, clouds, d
     downloads.add_makers()
     cloud.switch_on("apt_locked", 1)
     keys = {"volume": {"size_gb": 1}, "engines": engines, "models_dir": "/srv/my models"}
-    stack.configure(
-        {"chat": group("hyperstack", {"flavor": "n3-H100x1", "spot": True}, **keys)}
-    ).up()
+    chat = group("hyperstack", {"flavor": "n3-H100x1", "spot": True}, **keys)
+    stack.configure({"chat": chat}).up()
     [vm] = cloud.machines()
     shown = stack.outputs().nodes["chat-0"].ssh.host_key
     assert shown != vm["_planted"]["ed25519_public"]
     assert shown == vm["_host"].run("cat /etc/ssh/ssh_host_ed25519_key.pub")
     vm["_host"].reboot()
     assert vm["_host"].run("findmnt -no FSTYPE '/srv/my models'") == "ext4"
+    a_router_on_rented_machines_is_let_in(stack, clouds, chat)
 
     cloud.remove(vm)  # reclaimed
     again = stack.up()
