@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import TypedDict, cast
 
 from gpunode.common import files
 from gpunode.common.params.router import Replica
 from gpunode.common.step_errors import StepError, Stopped
+from gpunode.node import services
 from gpunode.node.layout import Layout
 from gpunode.node.router import table
 from gpunode.node.serving import loopback
@@ -28,17 +28,16 @@ class Status(TypedDict):
 
 def status(layout: Layout, port: int) -> Status | None:
     """Returns None if the router does not answer. A call also makes it read its table."""
-    if not (current := table.read(layout)):
+    # While it is stopped, another program may have the port, and would get the key.
+    if not (current := table.read(layout)) or not services.manager(layout).pid(table.NAME):
         return None
-    with contextlib.suppress(ValueError):
-        try:
-            found = loopback.call(port, "/_router/status", key=current["node_key"], timeout=5)
-            return cast(Status, found)
-        except Stopped:
-            raise
-        except StepError:
-            return None
-    return None
+    try:
+        found = loopback.call(port, "/_router/status", key=current["node_key"], timeout=5)
+    except Stopped:
+        raise
+    except (StepError, ValueError):
+        return None
+    return cast(Status, found)
 
 
 def has_table(layout: Layout, port: int) -> bool:

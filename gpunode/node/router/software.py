@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from gpunode.common import files
 from gpunode.common.params.router import REQUIREMENTS, archive_name
-from gpunode.common.step_errors import NeedsFiles
-from gpunode.node.install import environments, installations, tools
-from gpunode.node.job.context import Command, Job
+from gpunode.common.software.registries import CONDA
+from gpunode.common.step_errors import NeedsFiles, StepError
+from gpunode.node.install import conda, environments, installations, tools
+from gpunode.node.job.context import Command, Finished, Job
 from gpunode.node.layout import Layout
 from gpunode.node.system import packages
+from gpunode.node.system.explain import trial_run
 
 _PYTHONS = ((3, 11), (3, 14))
 _HIDDEN = ("/home/", "/root/")  # from the router, by its unit
@@ -62,21 +64,44 @@ def has_any(layout: Layout) -> bool:
     return any(map(installations.installed, folder(layout).glob("router-*/")))
 
 
-def _make_environment(job: Job, software: Software, requirements: str) -> Path:
-    uv, python = tools.uv(job), sys.executable
-    is_hidden = job.layout.kind == "systemd" and os.path.realpath(python).startswith(_HIDDEN)
-    if is_hidden or not environments.own_python_fits(job, *_PYTHONS):
-        python = environments.FETCHED_PYTHON
+def _conda_python(job: Job) -> Path:
+    prefix = job.layout.tools / f"conda-python-{environments.FETCHED_PYTHON}"
+
+    def create() -> Path:
+        conda.create(job, prefix, [f"python={environments.FETCHED_PYTHON}"])
+        return prefix / "bin" / "python"
+
+    return installations.ensure(
+        job, prefix, create, lambda python: trial_run(job, [python, "-I", "-c", "import ssl"])
+    )
+
+
+def _make_empty(job: Job, uv: Path, environment: Path) -> None:
+    """Makes an environment from the node's Python, or else from uv's or conda-forge's."""
+
+    def attempt(python: str) -> Finished:
+        command: Command = [uv, "venv", "--no-cache", "--python", python, environment]
+        return job.attempt(command, env=environments.variables(job, python))
+
+    is_hidden = job.layout.kind == "systemd" and os.path.realpath(sys.executable).startswith(
+        _HIDDEN
+    )
+    if environments.own_python_fits(job, *_PYTHONS) and not is_hidden:
+        made = attempt(sys.executable)
+    else:
         with job.exclusively("uv-cache"):
             environments.drop_broken_pythons(job)
-    env = environments.variables(job, python) | {"UV_NO_CACHE": "1"}
+        if (made := attempt(environments.FETCHED_PYTHON)).status:
+            job.note(f"uv could not fetch a Python for the router; taking one from {CONDA}")
+            made = attempt(str(_conda_python(job)))
+    if made.status:
+        raise StepError("could not make the router's Python environment", made.tail)
+
+
+def _make_environment(job: Job, software: Software, requirements: str) -> Path:
+    uv, env = tools.uv(job), tools.uv_environment() | {"UV_NO_CACHE": "1"}
     job.note("installing the router's dependencies")
-    job.run(
-        [uv, "venv", "--python", python, software.environment],
-        "could not get Python for the router; make the node's python3 3.11 or newer, "
-        "or set gpunode:mirror.downloads",
-        env=env,
-    )
+    _make_empty(job, uv, software.environment)
     pins = software.environment / "requirements.txt"
     files.write(pins, requirements)
     # The router's user cannot write the compiled files, and would compile at each start.

@@ -131,7 +131,6 @@ def apply(job: RouterJob) -> Nothing:
     installed = installed or software.install(job, params["code"])
     if _needs_ssh(params):
         software.ensure_ssh(job)
-    # The key goes to whatever answers there, so that must be ours.
     is_ours = manager.pid(NAME) and (not before or before["port"] == port)
     if not is_ours and machine.is_taken(port):
         raise StepError(f"another program has the router's port {port}; end that program")
