@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.lab import Lab
 from gpunode.common import Json
+from gpunode.node.serving import gate
 from tests.support import assets
 from tests.support.machines.hosts import Host
 from tests.support.stacks import ONE_THREAD, Stack
@@ -40,8 +41,8 @@ def endpoint(host: Host) -> Endpoint:
     )
     record = host.root / "opt/gpunode/state/steps/serve.llamacpp/record.json"
     params = json.loads(record.read_text())["params"]
-    [guard] = settings["apps"]["http"]["servers"]["proxy"]["routes"][0]["match"]
-    key = guard["not"][0]["header"]["Authorization"][0].removeprefix("Bearer ")
+    key = gate.key_in(settings)
+    assert key
     return Endpoint(params["port"], params["engine_port"], key)
 
 

@@ -1,6 +1,5 @@
 """Starts the programs between a client and an engine. Each ends with its benchmark."""
 
-import hashlib
 import json
 import os
 import secrets
@@ -16,6 +15,7 @@ from benchmarks.streams import stand_in
 from benchmarks.streams.load import KEY
 from gpunode.common.params.router import ROUTER_CLIENT, TABLE_FORMAT, Table
 from gpunode.node.serving import loopback, proxy
+from gpunode.router.clients import key_digest
 from tests.support import assets, programs
 from tests.support.stacks import eventually
 
@@ -90,8 +90,7 @@ def router(lab: Lab, replicas: Sequence[Server], model: str) -> Server:
             for number, replica in enumerate(replicas)
         ],
         "clients": {
-            name: {"key_sha256": hashlib.sha256(key.encode()).hexdigest(), "limits": {}}
-            for name, key in keys.items()
+            name: {"key_sha256": key_digest(key), "limits": {}} for name, key in keys.items()
         },
         "node_key": _NODE_KEY,
         "passes_keys_on": False,
