@@ -1,6 +1,8 @@
 """Makes, reads and derives Ed25519 keys in OpenSSH's formats."""
 
+import base64
 import hashlib
+import textwrap
 from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -11,6 +13,9 @@ from cryptography.hazmat.primitives.serialization import (
     PublicFormat,
     load_ssh_private_key,
 )
+
+# Where a file with one unencrypted Ed25519 key has a random number twice.
+_CHECK_NUMBERS = slice(98, 106)
 
 
 class KeyPair(NamedTuple):
@@ -42,6 +47,18 @@ def seed(private: str, purpose: str) -> bytes:
     return hashlib.blake2s(purpose.encode(), key=_load(private).private_bytes_raw()).digest()
 
 
+def _repeatable(private: str) -> str:
+    """Zeroes the file's random numbers, which only serve to tell a wrong passphrase."""
+    first, *lines, last = private.splitlines()
+    content = bytearray(base64.b64decode("".join(lines)))
+    content[_CHECK_NUMBERS] = bytes(8)
+    return "\n".join([first, *textwrap.wrap(base64.b64encode(content).decode(), 70), last, ""])
+
+
 def derive(private: str, purpose: str) -> KeyPair:
-    """Returns a key that can be made again from `private`, and does not give it away."""
-    return _pair(Ed25519PrivateKey.from_private_bytes(seed(private, purpose)))
+    """Returns a key that can be made again from `private`, and does not give it away.
+
+    Its text is the same each time, so a resource that holds it shows no change.
+    """
+    pair = _pair(Ed25519PrivateKey.from_private_bytes(seed(private, purpose)))
+    return pair._replace(private=_repeatable(pair.private))

@@ -33,6 +33,7 @@ class StepContext(Context, total=False):
     cloud: NodeCloud
     wakes: bool
     rollout: str
+    drain: float
     life: str  # a `MachineId`, for the watchdog
 
 

@@ -93,7 +93,8 @@ def a_router_on_rented_machines_is_let_in(stack, clouds, chat):
     operator, engine = ssh_sources(vm), vm["_host"].run("pgrep -fo 'ollama serve'")
     groups = {"chat": chat, "edge": group("hyperstack")}
     added = stack.configure(groups, router="edge", clients=clients).up()
-    assert "chat-0/machine" not in added.changes and stack.preview().changes == {}
+    assert "chat-0/machine" not in added.changes
+    assert (again := stack.preview()).changes == {}, again.text
     [edge] = (other for other in cloud.machines() if other is not vm)
     admitted = operator | {f"{edge['fixed_ip']}/32"}
     assert (ssh_sources(vm), ssh_sources(edge)) == (admitted, operator)
