@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from gpunode.common.errors import GpunodeError
+from gpunode.common.params.router import USAGE_FILE
 
-FILE, FORMAT = "usage.sqlite", 1
+FILE, FORMAT = USAGE_FILE, 1
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS usage (

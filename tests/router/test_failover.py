@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 
 import anthropic
 import ollama
@@ -161,6 +162,20 @@ def test_nothing_waits_for_a_parked_or_leaving_replica(rig):
     leaving.status = 503
     assert rig.ask(question(model="old")).status_code in (404, 503)
     assert parked.probes == 0
+
+
+def test_a_replica_that_has_left_is_forgotten_until_it_is_planned_again(rig, monkeypatch):
+    monkeypatch.setattr(replica, "LEAVING_SECONDS", 0)
+    engine = rig.add_engine("a", leaving=True)
+    rig.call(engine.stop())
+    rig.await_state("a", "down")
+    time.sleep(0.5)
+    probes = engine.probes
+    rig.call(engine.start())
+    time.sleep(0.5)
+    assert engine.probes == probes
+    del rig.table["replicas"][0]["leaving"]
+    assert rig.answerer() == "a"
 
 
 def test_the_engines_own_list_overrules_the_plan(rig):

@@ -44,7 +44,8 @@ class Pool:
             way = files.fingerprint([entry.get(key) for key in _WAY])
             if way in self._by_way:
                 continue
-            replica = self._by_way[way] = before.pop(way) if way in before else self._start(entry)
+            is_kept = way in before and (not before[way].is_retired or entry.get("leaving"))
+            replica = self._by_way[way] = before.pop(way) if is_kept else self._start(entry)
             replica.entry, replica.key = entry, current["node_key"]
             replica.passes_keys_on = current["passes_keys_on"]
         for replica in before.values():

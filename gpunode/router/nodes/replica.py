@@ -24,6 +24,8 @@ from gpunode.state.login import Login
 
 SILENCE_SECONDS = 10.0
 PROBE_SECONDS = 2.5  # for an answer
+# A rollback can bring a leaving replica back. After this long, its address may be a stranger's.
+LEAVING_SECONDS = 3600.0
 _PAUSE_IF_READY, _PAUSE_IF_NOT, _LEAST_PAUSE = 2.0, 0.5, 0.1
 _SLOWEST_UPLINK = 50_000  # bytes a second; a probe has to wait behind the bodies that are sent
 BROKEN = (aiohttp.ClientError, OSError)  # which includes TimeoutError
@@ -63,12 +65,13 @@ class Replica:
         self.key, self.passes_keys_on = "", False  # the pool sets these
         self.state: State = "parked" if entry.get("parked") else "down"
         self.reason = "it is parked" if entry.get("parked") else "it has not answered yet"
-        self.is_retired = False  # it has left the table, and only finishes its answers
+        self.is_retired = False  # it only finishes its answers, and is then no longer probed
         self.heard = 0.0  # when it last sent anything, as `time.monotonic()`
         self.unanswered_bytes = 0
         self._listed: list[str] | None = None
         self._calls: set[asyncio.Timeout] = set()
         self._failing_since: float | None = None
+        self._last_wanted = time.monotonic()
         self._wake = asyncio.Event()
         self._askers: list[asyncio.Future[None]] = []
         self._tunnel: Tunnel | None = None
@@ -133,7 +136,7 @@ class Replica:
         """Runs until it has been retired and its last answer has ended."""
         try:
             await self._open()
-            while not self.is_retired or self._calls:
+            while self._calls or not (self.is_retired or self._has_left()):
                 self._wake.clear()
                 askers, self._askers = self._askers, []
                 await self._probe()
@@ -147,8 +150,15 @@ class Replica:
         except (GpunodeError, OSError, ValueError) as error:
             self._become("down", str(error))
         finally:
+            self.is_retired = True
             if self._tunnel:
                 await asyncio.to_thread(self._tunnel.__exit__, None, None, None)
+
+    def _has_left(self) -> bool:
+        if self.state != "down" or not self.entry.get("leaving"):
+            self._last_wanted = time.monotonic()
+            return False
+        return time.monotonic() - self._last_wanted > LEAVING_SECONDS
 
     async def _open(self) -> None:
         if texts := self.entry.get("tls"):
