@@ -6,6 +6,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from gpunode.common.params.router import REQUIREMENTS
 from tests.support.stacks import REPOSITORY
 
 WITH_PRIVATE_USES = ("paramiko", "pulumi")
@@ -37,3 +38,11 @@ def test_the_range_ends_before_a_release_that_may_break_us(name):
 def test_the_development_tools_keep_the_locked_releases():
     ours, tools = locked("requirements.txt"), locked("requirements-dev.txt")
     assert {name: tools[name] for name in ours if name in tools}.items() <= ours.items()
+
+
+def test_a_nodes_router_gets_the_locked_releases_by_their_hashes():
+    entries = (REPOSITORY / REQUIREMENTS).read_text().replace("\\\n", "").splitlines()
+    assert all(" --hash=sha256:" in entry for entry in entries)
+    pins = (Requirement(entry.partition(" --hash")[0]) for entry in entries)
+    theirs = {pin.name: Version(next(iter(pin.specifier)).version) for pin in pins}
+    assert "aiohttp" in theirs and theirs.items() <= locked("requirements.txt").items()

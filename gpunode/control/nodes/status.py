@@ -16,6 +16,7 @@ from gpunode.control.parallel import for_each
 from gpunode.control.state import Node, State
 from gpunode.plan.environment import Environment
 from gpunode.plan.fleet import FleetPlan
+from gpunode.plan.steps import kinds
 from gpunode.remote import forwarding, pool
 from gpunode.state.host_requirements import HostRequirements
 from gpunode.state.parking import sighting
@@ -28,30 +29,41 @@ class Status:
     stage: str  # machine, host, a step's name, or done
     status: Literal["ready", "working", "waiting", "failed", "unreachable", "parked", "gone"]
     failure: str | None = None
-    urls: dict[str, str] = field(default_factory=dict)  # of the engines that serve
+    urls: dict[str, str] = field(default_factory=dict)  # of the engines and the router that serve
     limits: LimitsReport | None = None  # as the node's watchdog reports them
     warning: str | None = None
+
+
+def _step_of(node: Node, endpoint: Endpoint) -> str:
+    return node.serve_steps[endpoint.engine]["name"] if endpoint.engine else kinds.ROUTER.name
 
 
 def judge(node: Node, served: Sequence[Endpoint], steps: Mapping[str, StepState]) -> Status:
     """Compares the steps that were planned with `steps`, the node's own account of them."""
     urls = {
-        endpoint.engine: endpoint.url
+        endpoint.engine or kinds.ROUTER.name: endpoint.url
         for endpoint in served
-        if (step := steps.get(node.serve_steps[endpoint.engine]["name"])) and not step["drift"]
+        if (step := steps.get(_step_of(node, endpoint))) and not step["drift"]
     }
+    warnings = [text for step in steps.values() for text in step.get("warnings", ())]
+    return dataclasses.replace(
+        _progress(node, steps), urls=urls, warning="; ".join(warnings) or None
+    )
+
+
+def _progress(node: Node, steps: Mapping[str, StepState]) -> Status:
     known = {name: steps[name] for name in node.planned if name in steps}
     if running := [name for name, step in known.items() if step["running"]]:
-        return Status(", ".join(running), "working", None, urls)
+        return Status(", ".join(running), "working")
     if failed := [name for name, step in known.items() if step["failure"]]:
         last = max(failed, key=lambda name: known[name]["started"] or 0)
-        return Status(last, "failed", known[last]["failure"], urls)
+        return Status(last, "failed", known[last]["failure"])
     for name in node.planned:
         if name not in known or name not in node.steps:
-            return Status(name, "waiting", None, urls)
+            return Status(name, "waiting")
         if drift := known[name]["drift"]:
-            return Status(name, "failed", "; ".join([*drift, _GO_ON]), urls)
-    return Status("done", "ready", None, urls)
+            return Status(name, "failed", "; ".join([*drift, _GO_ON]))
+    return Status("done", "ready")
 
 
 def _as_its_cloud_says(node: Node, machines: Machines) -> Status | None:
@@ -67,6 +79,10 @@ def _as_its_cloud_says(node: Node, machines: Machines) -> Status | None:
     return Status("machine", "parked") if seen == "parked" else None
 
 
+def _failed(status: Status, stage: str, failure: str | None) -> Status:
+    return dataclasses.replace(status, stage=stage, status="failed", failure=failure)
+
+
 def _as_the_node_says(node: Node, needs: HostRequirements, served: Sequence[Endpoint]) -> Status:
     client = pool.client(node.connection)
     if client.is_parked():
@@ -74,9 +90,9 @@ def _as_the_node_says(node: Node, needs: HostRequirements, served: Sequence[Endp
     status = judge(node, served, client.step_states())
     limits = client.limits() or None
     if limits and limits.get("failure") and status.status == "ready":
-        status = Status("limits", "failed", limits["failure"], status.urls)
+        status = _failed(status, "limits", limits["failure"])
     if status.status == "ready" and (problem := forwarding.problem(node.connection, needs)):
-        status = Status("host", "failed", f"tunnel: {problem}", status.urls)
+        status = _failed(status, "host", f"tunnel: {problem}")
     return dataclasses.replace(status, limits=limits)
 
 
@@ -115,13 +131,15 @@ def _status(
 def of_nodes(state: State, names: Sequence[str]) -> dict[str, Status]:
     """Returns the status of the nodes of these names or groups, or of all."""
     nodes, plan = state.select(names), functools.cache(state.project.informed_plan)
-    machines, table = Machines(state), endpoints.table(state)
+    machines = Machines(state)
+    known = [*endpoints.table(state).endpoints, *filter(None, [endpoints.router(state)])]
     if not all(node.host for node in nodes):
         plan()  # before the threads start, so that it is made only once
 
     def one(node: Node) -> Status:
-        served = [endpoint for endpoint in table.endpoints if endpoint.node == node.name]
+        served = [endpoint for endpoint in known if endpoint.node == node.name]
         found = _status(node, served, machines, plan)
-        return dataclasses.replace(found, warning=machines.near_end(node))
+        warnings = filter(None, [machines.near_end(node), found.warning])
+        return dataclasses.replace(found, warning="; ".join(warnings) or None)
 
     return dict(zip((node.name for node in nodes), for_each(one, nodes), strict=True))

@@ -12,7 +12,7 @@ import re
 
 from gpunode.common import Json, files
 from gpunode.common.params.gateway import GatewayParams, GatewaySecrets
-from gpunode.node.serving import proxy
+from gpunode.node.serving import proxy, replies
 
 _NODE_ITSELF = ["127.0.0.1/32", "::1/128"]
 _CLIENTS_KEY = "{http.request.tls.client.public_key_sha256}"
@@ -53,7 +53,7 @@ def _router_route(port: int) -> Json:
         "upstreams": [{"dial": f"127.0.0.1:{port}"}],
         "load_balancing": {"try_duration": _ROUTER_WAIT},
     }
-    away = proxy.refusal(503, "the router is not running", "unavailable", {"Retry-After": ["5"]})
+    away = replies.unavailable("the router is down; try again")
     guarded = {"routes": [{"handle": [forward]}], "errors": {"routes": [{"handle": [away]}]}}
     return {
         "match": [{"not": [{"path": ["/_metrics/*"]}]}],
@@ -89,11 +89,11 @@ def set_client_keys(document: Json, pins: list[str]) -> None:
             route.update(_only_clients(pins))
 
 
-def _metrics_routes(params: GatewayParams, keys: list[str], revision: str) -> list[Json]:
+def _metrics_routes(params: GatewayParams, keys: list[str]) -> list[Json]:
     # An engine's metrics come through its proxy, which wants the key too.
-    keyless = {"/_metrics/node": {"request": {"delete": ["Authorization"]}}}
+    keyless = {"/_metrics/node": {"request": {"delete": ["Authorization", "X-Api-Key"]}}}
     return [
-        proxy.demand_key(keys, revision),
+        proxy.demand_key(keys, ""),
         *(
             _forward(
                 {"path": [path], "method": ["GET"]},
@@ -105,7 +105,7 @@ def _metrics_routes(params: GatewayParams, keys: list[str], revision: str) -> li
         ),
         {
             "handle": [
-                proxy.refusal(404, "a URL here starts with an engine's name", "not_found", {})
+                replies.refusal(404, "a URL here starts with an engine's name", "not_found", {})
             ]
         },
     ]
@@ -143,7 +143,8 @@ def _certificates(params: GatewayParams, secrets: GatewaySecrets) -> Json:
 
 
 def _server(address: str, routes: list[Json]) -> Json:
-    return {"listen": [address], **proxy.SERVER, "read_header_timeout": "30s", "routes": routes}
+    settings = {**proxy.SERVER, "read_header_timeout": "30s", "errors": replies.failures()}
+    return {"listen": [address], **settings, "routes": routes}
 
 
 def has_tls(params: GatewayParams) -> bool:
@@ -158,10 +159,7 @@ def configuration(
     router: int | None = None,
 ) -> tuple[str, str]:
     """Returns the file's text, and the revision that a gateway names on its inner port with it."""
-    revision = files.fingerprint(
-        [proxy.SERVER, _HEALTH, params, secrets, admitted, engines, router]
-    )
-    metrics = _metrics_routes(params, list(secrets["api_keys"].values()), revision)
+    metrics = _metrics_routes(params, list(secrets["api_keys"].values()))
     servers = {"inner": _server(f"127.0.0.1:{params['inner_port']}", metrics)}
     apps: Json = {"http": {"servers": servers}}
     if params.get("port"):
@@ -176,4 +174,8 @@ def configuration(
         servers["outer"] |= {"tls_connection_policies": [_policy(params)], "strict_sni_host": False}
         servers["outer"]["protocols"] = ["h1", "h2"]
         apps["tls"] = _certificates(params, secrets)
-    return json.dumps({"admin": proxy.NO_ADMIN, "apps": apps}, indent=1), revision
+    document = {"admin": proxy.NO_ADMIN, "apps": apps}
+    proxy.keep_keys_out_of_the_log(document)
+    revision = files.fingerprint(document)
+    metrics[0]["handle"][0]["headers"][proxy.REVISION_HEADER] = [revision]
+    return json.dumps(document, indent=1), revision

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
-from gpunode.common import files, urls
+from gpunode.common import files
 from gpunode.common.params.engine import PackageInstall
 from gpunode.common.step_errors import StepError
-from gpunode.node.install import tools
+from gpunode.node.install import environments, tools
 from gpunode.node.job.context import Job, output_of
 from gpunode.node.system import docker, locks, packages
 
 _IMAGE = "image.json"
 _PULLED = "pulled"
 _PYTHONS = ((3, 11), (3, 13))
-_OWN_PYTHON = "3.12"
 # PyTorch pins its version, so the compiler agrees with the runtime's headers.
 NVCC = "cuda-toolkit[nvcc,crt,nvvm,cccl]"
 _TOOLKIT = "cuda"  # a link to it in the installation
@@ -80,41 +78,25 @@ def _python(job: Job) -> str:
     It must have its headers, since Triton compiles against them at each start.
     """
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-    is_readable = all(parent.stat().st_mode & 0o001 for parent in Path(sys.executable).parents)
-    fits = _PYTHONS[0] <= sys.version_info[:2] <= _PYTHONS[1]
-    fits = fits and (is_readable or not job.layout.privileged)
+    fits = environments.own_python_fits(job, *_PYTHONS)
     missing = [] if shutil.which("cc") and shutil.which("c++") else ["g++"]
     if fits and not has_headers and packages.can_install(job):
         missing, has_headers = [*missing, "python3-dev"], True
     if missing:
         packages.install(job, missing)
-    return sys.executable if fits and has_headers else _OWN_PYTHON
+    return sys.executable if fits and has_headers else environments.FETCHED_PYTHON
 
 
 def _cache(job: Job) -> Path:
     return job.layout.cache / "uv"
 
 
-def _drop_broken_pythons(job: Job) -> None:
-    """Deletes each Python of uv's that does not run, since uv never checks one again."""
-    for python in (job.layout.tools / "python").glob("*/bin/python3"):
-        if output_of(python, "-I", "-c", "import ssl; ssl.SSLContext", timeout=300).status:
-            files.remove(python.parents[1])
-
-
 def _with_uv(job: Job, package: str, others: list[str], folder: Path) -> None:
     uv, python = tools.uv(job), _python(job)
-    mirror = f"{job.context['github']}/astral-sh/python-build-standalone/releases/download"
-    env = {
-        **tools.uv_environment(),
-        "UV_CACHE_DIR": str(_cache(job)),  # linked from there, so two engines share their files
-        "UV_PYTHON_INSTALL_DIR": str(job.layout.tools / "python"),
-        "UV_PYTHON_INSTALL_MIRROR": os.environ.get("UV_PYTHON_INSTALL_MIRROR", urls.real(mirror)),
-        "UV_PYTHON_PREFERENCE": "only-managed" if python == _OWN_PYTHON else "only-system",
-        "UV_HTTP_TIMEOUT": "600",
-    }
+    # Files are linked from the cache, so that two engines share them.
+    env = environments.variables(job, python) | {"UV_CACHE_DIR": str(_cache(job))}
     with job.exclusively("uv-cache"):
-        _drop_broken_pythons(job)
+        environments.drop_broken_pythons(job)
         job.note(f"installing {package}")
         job.run([uv, "venv", "--python", python, folder], "could not get Python", env=env)
         # The engines' user cannot write the compiled files, and would compile at each start.

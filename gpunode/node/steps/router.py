@@ -8,7 +8,7 @@ import shutil
 from gpunode.common import files
 from gpunode.common.params.router import USAGE_FILE, RouterMemory, RouterParams, RouterSecrets
 from gpunode.common.params.step import Context, Nothing
-from gpunode.common.step_errors import StepError, Stopped
+from gpunode.common.step_errors import StepError
 from gpunode.node import services
 from gpunode.node.access import entrances
 from gpunode.node.job.code import StepCode
@@ -119,8 +119,8 @@ def _switch(job: RouterJob, installed: Software, is_live: bool) -> None:
             with contextlib.suppress(StepError):
                 _start(job, former, before["port"])
                 error = StepError(f"{error}. The previous router is serving again.", error.log)
-        elif not isinstance(error, Stopped):
-            services.manager(layout).pause(NAME)
+        elif not before:  # the state will not know this step, so nothing else would end it
+            services.manager(layout).remove(job, NAME)
         raise error from None
 
 
@@ -142,7 +142,7 @@ def apply(job: RouterJob) -> Nothing:
             "table": files.checksum(table.path(layout)),
             "files": files.checksums([manager.script(NAME), manager.definition(NAME)]),
         }
-    liveness.watch(job, NAME, Probe(port, "/healthz", ports=[port]))
+    liveness.watch(job, NAME, Probe(port, "/healthz"))
     return {}
 
 

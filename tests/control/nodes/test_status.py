@@ -41,6 +41,18 @@ def test_a_node_is_judged_by_its_own_account(state, told, expected, serves):
     assert found.urls == ({"ollama": "http://127.0.0.1:21763/v1"} if serves else {})
 
 
+def test_a_router_is_listed_while_it_runs_and_its_complaints_only_warn(state):
+    node = state.nodes["vast-0"]
+    [engine] = [row for row in endpoints.table(state).endpoints if row.node == node.name]
+    router = engine.model_copy(update={"engine": "", "url": "https://edge/v1"})
+    steps = dict.fromkeys(node.planned, DONE) | {"router": DONE | {"warnings": ["a is down"]}}
+    found = status.judge(node, [engine, router], steps)
+    assert (found.status, found.warning) == ("ready", "a is down")
+    assert found.urls == {"ollama": engine.url, "router": "https://edge/v1"}
+    steps["router"] = DONE | {"drift": ["it is not running"]}
+    assert status.judge(node, [engine, router], steps).urls == {"ollama": engine.url}
+
+
 @pytest.mark.parametrize(
     ("are_parked", "expected"), [([False], "unreachable"), ([True], "parked"), ([], "gone")]
 )

@@ -6,6 +6,7 @@ import pytest
 
 from gpunode.node.access import tunnel_keys
 from gpunode.node.job.context import Job
+from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
 
 TUNNEL = {"tunnel": {"ports": [7000], "keys": {"laptop": "ssh-ed25519 AAAA"}}}
@@ -44,3 +45,24 @@ def test_an_authorized_keys_that_we_made_goes_with_our_lines(job, tmp_path):
     assert (tmp_path / ".ssh/authorized_keys").stat().st_mode & 0o777 == 0o600
     tunnel_keys.remove(job)
     assert not list((tmp_path / ".ssh").iterdir())
+
+
+def test_the_routers_key_neither_ends_nor_starts_the_clients_tunnel(job, tmp_path):
+    """Under https the plan has only the router's key, and the context has the clients'."""
+
+    def apply():
+        tunnel_keys.apply(job)
+        lines = (tmp_path / ".ssh/authorized_keys").read_text().splitlines()
+        return [line.split()[2] for line in lines]
+
+    job.params = {"tunnel": {"ports": [7000], "keys": {"_router": "ssh-ed25519 RRRR"}}}
+    https, job.context["tunnel_keys"] = job.params, TUNNEL["tunnel"]["keys"]
+    assert apply() == apply() == ["RRRR"]
+    job.params = TUNNEL
+    assert apply() == ["AAAA"]
+    job.params = https
+    assert apply() == ["RRRR", "AAAA"]
+    gateway = {"node": "n", "kind": "gateway", "revision": 1, "context": {}}
+    gateway["params"] = {"port": 443, "inner_port": 7001}
+    StepFiles(job.layout, "gateway").save(gateway, fingerprint="")
+    assert apply() == ["RRRR"]

@@ -218,6 +218,17 @@ def code_that_does_not_start_is_taken_back(edge):
     edge.params["code"] = code
 
 
+def it_moves_only_to_a_free_port(edge):
+    pid, edge.params["port"] = edge.pid(), 22
+    with pytest.raises(NodeError, match="another program has the router's port 22"):
+        edge.run()
+    assert edge.pid() == pid
+    edge.params["port"] = PORT + 1
+    edge.run()
+    assert f"127.0.0.1:{PORT + 1}" in edge.host.listeners()
+    assert f"127.0.0.1:{PORT + 1}" in edge.host.run("cat /home/admin/.ssh/authorized_keys")
+
+
 def usage_outlasts_all_but_the_node(edge):
     before = edge.requests()
     edge.client.park()
@@ -260,3 +271,4 @@ def test_without_root_and_with_an_old_python(start):
     edge.connection = edge.connection.model_copy(update={"python": "/opt/old/bin/python"})
     it_starts_and_answers(edge)
     assert edge.host.run(f"/proc/{edge.pid()}/exe -V").startswith("Python 3.12.")
+    it_moves_only_to_a_free_port(edge)

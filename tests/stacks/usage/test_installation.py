@@ -7,9 +7,11 @@ import os
 import secrets
 import shutil
 import sys
+import zipfile
 
 import pytest
 
+from gpunode.common.params.router import REQUIREMENTS
 from tests.support import assets, programs
 from tests.support.stacks import PROJECT, REPOSITORY, Stack, answer
 
@@ -84,6 +86,7 @@ def test_a_git_url_gives_a_project_that_answers(source, tmp_path, downloads):
 
 def test_a_wheel_gives_a_project_that_answers_through_litellm(source, tmp_path, downloads):
     wheel = wheel_of(source)
+    assert zipfile.Path(wheel, REQUIREMENTS).is_file()
     shutil.rmtree(source)
     with new_project(tmp_path, downloads, wheel, with_uv) as stack:
         assert "Paris" in stack.gpunode("chat", *QUESTION)
