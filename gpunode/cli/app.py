@@ -16,9 +16,11 @@ from gpunode.cli import (
     park,
     resume,
     review,
+    router,
     ssh,
     status,
     tunnel,
+    usage,
     watch,
     workflow,
 )
@@ -37,6 +39,8 @@ app.command("workflow")(workflow.command)
 app.command("env")(env.command)
 app.command("chat")(chat.command)
 app.command("tunnel")(tunnel.command)
+app.command("router")(router.command)
+app.command("usage")(usage.command)
 app.command("client")(client.command)
 app.command("status")(status.command)
 app.command("doctor")(doctor.command)

@@ -23,6 +23,8 @@ def command(
     profile = clients.export(read_state(stack), name, folder)
     print(f"{profile.folder} holds the secrets of {name}; hand it over in private.")
     print("".join(f"  {path.name}\n" for path in files.children(profile.folder)), end="")
+    if profile.router:
+        print(f"router: {profile.router.url}")
     for endpoint in profile.endpoints:
         print(f"{endpoint.node}/{endpoint.engine}: {endpoint.url}")
     print("They use it with: gpunode chat --profile FOLDER")

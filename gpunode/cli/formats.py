@@ -28,5 +28,6 @@ def render(variables: Mapping[str, str], form: Format) -> str:
     elif form is Format.POWERSHELL:
         lines = [f"$env:{name} = {_for_powershell(value)}" for name, value in variables.items()]
     else:
-        lines = [f"{name:<16} {value}" for name, value in variables.items()]
+        width = max(map(len, variables), default=0)
+        lines = [f"{name:<{width}}  {value}" for name, value in variables.items()]
     return "\n".join(lines)

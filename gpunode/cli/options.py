@@ -1,17 +1,21 @@
 """Declares the flags that several commands share, and opens what those flags name."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from gpunode.common.errors import GpunodeError
 
 if TYPE_CHECKING:
+    from gpunode.control.following import Follower
     from gpunode.control.profile import Profile
     from gpunode.control.project import Project
     from gpunode.control.state import State
+
+T = TypeVar("T")
 
 ENDPOINT = "A group, node or engine, or GROUP/ENGINE or NODE/ENGINE."
 
@@ -51,17 +55,33 @@ def read_state(stack: str | None) -> "State":
     return State(open_project(stack))
 
 
-def read_profile(
-    path: Path | None, stack: str | None, client: str | None, needs_key: bool = True
-) -> "Profile":
-    """Reads the profile at `path`, or else makes the operator's from the stack's state."""
-    if path and (stack or client):
+def _expect_one_source(path: Path | None, *others: str | None) -> None:
+    if path and any(others):
         raise GpunodeError("a profile is of one stack and client; leave out --stack and --client")
+
+
+def read_profile(path: Path | None, stack: str | None, client: str | None) -> "Profile":
+    """Reads the profile at `path`, or else makes the operator's from the stack's state."""
+    _expect_one_source(path, stack, client)
     if path:
         from gpunode.control.profile import Profile
 
         return Profile.read(path)
     from gpunode.control.clients import operators_profile
 
-    state = read_state(stack)
-    return operators_profile(state, client if needs_key else min(state.api_keys, default=None))
+    return operators_profile(read_state(stack), client)
+
+
+def follow(
+    path: Path | None,
+    stack: str | None,
+    of_state: "Callable[[State], T]",
+    of_profile: "Callable[[Profile], T]",
+) -> "Follower[T]":
+    """Follows the profile at `path`, or else the stack's state."""
+    from gpunode.control import following
+
+    _expect_one_source(path, stack)
+    if path:
+        return following.of_profile(path, of_profile)
+    return following.of_state(open_project(stack), of_state)

@@ -2,26 +2,20 @@
 
 import contextlib
 import json
-import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
 import httpx
 
-from gpunode.common.errors import GpunodeError
+from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.control.endpoints import Endpoint
 from gpunode.control.profile import Profile
-from gpunode.plan.nodes import endpoint_url
-from gpunode.remote.tunnel import Tunnel
+from gpunode.control.way import Way, refusal_of
+from gpunode.remote.errors import Unreachable
 
 _SILENCE_SECONDS = 600  # a large model may have to be loaded first
-_ASK = "ask whether your address is in allow_from, and for a new profile"
-_ADVICE = {
-    "tunnel": _ASK,
-    "https": _ASK,
-    "wireguard": f"bring the profile's WireGuard file up; if it is, {_ASK}",
-}
+_NOT_NOW = (502, 503)  # a proxy's answers for an engine that is down, or is being changed
 
 
 class _Message(TypedDict):
@@ -40,8 +34,8 @@ class Sampling:
 def _parts(response: httpx.Response) -> Iterator[str]:
     """Yields the pieces of a streamed answer, and fails unless the stream ends in order."""
     if response.status_code != 200:
-        said = response.read().decode(errors="replace").strip()[:300]
-        raise GpunodeError(f"HTTP {response.status_code} {said}; see gpunode status")
+        kind = Unreachable if response.status_code in _NOT_NOW else GpunodeError
+        raise kind(refusal_of(response))
     for line in response.iter_lines():
         data = line.removeprefix("data:").strip()
         if data == "[DONE]":
@@ -55,60 +49,87 @@ def _parts(response: httpx.Response) -> Iterator[str]:
 
 
 class Conversation:
-    """Sends each prompt along with all that was said before."""
+    """Sends each prompt along with all that was said before, to the first node that answers."""
 
-    def __init__(self, http: httpx.Client, model: str, sampling: Sampling) -> None:
-        self._http, self._model, self._sampling = http, model, sampling
+    def __init__(
+        self, profile: Profile, endpoints: Sequence[Endpoint], model: str, sampling: Sampling
+    ) -> None:
+        self._profile, self._endpoints = profile, endpoints
+        self._model, self._sampling = model, sampling
         self._messages: list[_Message] = []
+        self._way: Way | None = None  # that of the last answer
+
+    def close(self) -> None:
+        if self._way:
+            self._way.close()
+            self._way = None
+
+    def _ways(self) -> Iterator[Way]:
+        if self._way:
+            yield self._way
+        for endpoint in self._endpoints:
+            self.close()
+            self._way = Way(self._profile, endpoint)
+            yield self._way
 
     def ask(self, prompt: str) -> Iterator[str]:
-        """Yields the answer in pieces, as they arrive."""
-        self._messages.append({"role": "user", "content": prompt})
+        """Yields the answer in pieces, as they arrive. A failure names its node."""
+        messages = [*self._messages, _Message(role="user", content=prompt)]
         options = {key: value for key, value in vars(self._sampling).items() if value is not None}
-        body = {**options, "model": self._model, "messages": self._messages, "stream": True}
-        parts = []
-        with self._http.stream("POST", "chat/completions", json=body) as response:
-            for part in _parts(response):
-                parts.append(part)
-                yield part
-        self._messages.append({"role": "assistant", "content": "".join(parts)})
+        body = {**options, "model": self._model, "messages": messages, "stream": True}
+        failures, parts = dict[str, str](), list[str]()
+        for way in self._ways():
+            try:
+                with (
+                    way.http(_SILENCE_SECONDS) as http,
+                    http.stream("POST", "/v1/chat/completions", json=body) as response,
+                ):
+                    for part in _parts(response):
+                        parts.append(part)
+                        yield part
+            except (httpx.HTTPError, GpunodeError) as error:
+                # Another node would start a begun answer anew, or refuse the request alike.
+                if any(parts) or not isinstance(error, httpx.HTTPError | Unreachable):
+                    raise GpunodeError(way.failure(error)) from None
+                failures[way.endpoint.title] = way.failure(error)
+            else:
+                self._messages = [*messages, _Message(role="assistant", content="".join(parts))]
+                return
+        raise GpunodeError("\n".join(failures.values()))
 
 
-@contextlib.contextmanager
-def _reached(
-    profile: Profile, endpoint: Endpoint, report: Callable[[str], None]
-) -> Iterator[tuple[str, ssl.SSLContext | bool]]:
-    """Yields a URL that leads to the endpoint, and how to verify its certificate."""
-    if endpoint.login:
-        with Tunnel(endpoint.login, endpoint.port, 0, report) as tunnel:
-            yield endpoint_url(tunnel.local_port), True
-    else:
-        yield endpoint.url, profile.tls(endpoint)
+def _runs(router: Endpoint) -> bool:
+    """Says whether `gpunode router` listens on the router's port. The question carries no key."""
+    try:
+        answer = httpx.get(f"{router.origin}/healthz", timeout=5, trust_env=False)
+    except httpx.HTTPError:
+        return False
+    return bool(answer.headers.get("Server") == "gpunode")
+
+
+def _without_the_router(profile: Profile, model: str) -> list[Endpoint]:
+    if profile.is_limited:
+        raise GpunodeError(
+            f"{profile.client} has limits, so only the router admits it; start gpunode router"
+        )
+    found = [endpoint for endpoint in profile.matching(None) if model in endpoint.models]
+    if not found:
+        known = [name for endpoint in profile.endpoints for name in endpoint.models]
+        raise GpunodeError(f"no running node serves {model}; {suggestion(model, known)}")
+    return sorted(found, key=lambda endpoint: endpoint.had_a_problem)
 
 
 @contextlib.contextmanager
 def conversation(
     profile: Profile, name: str | None, model: str | None, sampling: Sampling
 ) -> Iterator[Conversation]:
-    """Chooses an endpoint as `Profile.choose` does. A failure in the block names its node."""
-    endpoint, node_problems = profile.choose(name, model), list[str]()
-    if not (model := model or next(iter(endpoint.models), None)):
-        raise GpunodeError(f"{endpoint.names[0]} has no model; add one to the stack file")
-    with (
-        _reached(profile, endpoint, node_problems.append) as (url, tls),
-        httpx.Client(
-            base_url=url,
-            verify=tls,
-            headers={"Authorization": f"Bearer {profile.api_key}"},
-            timeout=httpx.Timeout(_SILENCE_SECONDS, connect=10),
-            trust_env=False,  # a proxy must not see the key
-        ) as http,
-    ):
-        try:
-            yield Conversation(http, model, sampling)
-        except httpx.HTTPError as error:
-            cause = node_problems[-1] if node_problems else f"no answer ({error})"
-            fix = "see gpunode status" if profile.is_operators else _ADVICE[endpoint.access]
-            raise GpunodeError(f"{endpoint.node}: {cause}; {fix}") from None
-        except GpunodeError as error:
-            raise GpunodeError(f"{endpoint.node}: {error}") from None
+    """Talks to `Profile.choices`, or to the nodes if the operator's router is not running."""
+    endpoints = profile.choices(name, model)
+    first = endpoints[0]
+    if not (model := model or next(iter(first.models), None)):
+        owner = "the stack" if first is profile.router else first.names[0]
+        raise GpunodeError(f"{owner} has no model; add one to the stack file")
+    if not first.node and not _runs(first):
+        endpoints = _without_the_router(profile, model)
+    with contextlib.closing(Conversation(profile, endpoints, model, sampling)) as talk:
+        yield talk

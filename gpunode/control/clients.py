@@ -7,8 +7,9 @@ from typing import TypeVar, cast
 from gpunode.common import files
 from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.common.params.base import BaseResult
+from gpunode.common.params.router import ClientLimits
 from gpunode.control import endpoints
-from gpunode.control.endpoints import Forward, access_of
+from gpunode.control.endpoints import Endpoint, Forward, access_of
 from gpunode.control.profile import FILE, Profile
 from gpunode.control.state import Node, State
 from gpunode.keys import derived_keys
@@ -19,18 +20,33 @@ from gpunode.state.rental import slug
 AnyForward = TypeVar("AnyForward", bound=Forward)
 
 
-def _profile(state: State, client: str, login_to: Callable[[Node], Login | None]) -> Profile:
-    def with_logins(rows: list[AnyForward]) -> list[AnyForward]:
-        return [row.model_copy(update={"login": login_to(state.nodes[row.node])}) for row in rows]
+def _usable_models(router: Endpoint, limits: ClientLimits) -> Endpoint:
+    def plain(model: str) -> str:
+        return model.lower().removesuffix(":latest")
 
-    table, own = endpoints.table(state), state.certificates.get(client)
+    allowed = set(map(plain, limits.get("models", router.models)))
+    return router.model_copy(update={"models": [m for m in router.models if plain(m) in allowed]})
+
+
+def _profile(
+    state: State, client: str, login_to: Callable[[Node], Login | None], limits: ClientLimits
+) -> Profile:
+    def with_login(row: AnyForward) -> AnyForward:
+        return row.model_copy(update={"login": login_to(state.nodes[row.node])})
+
+    own = state.certificates.get(client)
+    table = endpoints.Table([], []) if limits else endpoints.table(state)
+    if router := endpoints.router(state):
+        router = _usable_models(with_login(router) if router.node else router, limits)
     uses_https = any(access_of(node) == "https" for node in state.nodes.values())
     return Profile(
         stack=state.name,
         client=client,
         api_key=state.api_keys[client],
-        endpoints=with_logins(table.endpoints),
-        metrics=with_logins(table.metrics),
+        endpoints=[with_login(endpoint) for endpoint in table.endpoints],
+        metrics=[with_login(forward) for forward in table.metrics],
+        router=router,
+        is_limited=bool(limits),
         authority=state.authority if uses_https else "",
         certificate=own["certificate"] if own else "",
         key=own["key"] if own else "",
@@ -38,19 +54,48 @@ def _profile(state: State, client: str, login_to: Callable[[Node], Login | None]
     )
 
 
+def _own_login(node: Node) -> Login | None:
+    return None if node.connection.local_folder else node.connection
+
+
+def _while_running(state: State, profile: Profile) -> Profile:
+    """Marks the profile as the operator's, and leaves the parked nodes out of it."""
+    profile.is_operators = True
+    parked = {name: node for name, node in state.nodes.items() if node.phase.is_parked}
+    profile.endpoints = [found for found in profile.endpoints if found.node not in parked]
+    profile.metrics = [found for found in profile.metrics if found.node not in parked]
+    if profile.router and profile.router.node in parked:
+        profile.router = None
+    profile.why_none = next((node.parked_text for node in parked.values()), "")
+    return profile
+
+
 def operators_profile(state: State, client: str | None) -> Profile:
     """Makes a profile of the running nodes, with the stack's own logins and a client's API key."""
     state.expect_nodes()
-    profile = _profile(
-        state, state.client(client), lambda n: None if n.connection.local_folder else n.connection
-    )
-    profile.is_operators = True
-    if parked := {name: node for name, node in state.nodes.items() if node.phase.is_parked}:
-        profile.endpoints = [found for found in profile.endpoints if found.node not in parked]
-        profile.metrics = [found for found in profile.metrics if found.node not in parked]
-        if not profile.endpoints:
-            raise GpunodeError(next(iter(parked.values())).parked_text)
-    return profile
+    client = state.client(client)
+    if (limits := state.limits_of(client)) and (reason := why_no_router(state)):
+        raise GpunodeError(reason)
+    return _while_running(state, _profile(state, client, _own_login, limits))
+
+
+def running_profile(state: State) -> Profile:
+    """Makes the operator's profile of all that runs, for a caller that needs no certain client."""
+    state.expect_nodes()
+    if not state.api_keys:
+        raise GpunodeError("the stack has no client yet; run pulumi up")
+    profile = _profile(state, min(state.api_keys), _own_login, {})
+    return _while_running(state, profile)
+
+
+def why_no_router(state: State) -> str:
+    """Says why the router that should run on a node cannot be used. It is empty if it can."""
+    if not (planned := state.router and state.router.get("node")):
+        return ""
+    if not (router := endpoints.router(state)):
+        return f"the router on {planned} is not set up; run pulumi up to its end"
+    home = state.nodes[router.node]
+    return home.parked_text if home.phase.is_parked else ""
 
 
 def _tunnel_login(node: Node, private_key: str) -> Login | None:
@@ -97,15 +142,25 @@ def export(state: State, client: str, folder: Path | None = None) -> Profile:
         fix = f"{suggestion(client, state.api_keys)} To add one, list it in gpunode:clients"
         raise GpunodeError(f"there is no client {client}; {fix} and run pulumi up")
     key = derived_keys.tunnel(state.private_key, state.api_keys[client]).private
-    profile, more = _profile(state, client, lambda node: _tunnel_login(node, key)), {}
+    profile = _profile(
+        state, client, lambda node: _tunnel_login(node, key), state.limits_of(client)
+    )
+    profile.router = profile.router_on_a_node  # nobody else can reach one on the operator's machine
+    if profile.is_limited and not profile.router:
+        raise GpunodeError(
+            why_no_router(state)
+            or f"{client} has limits, so only the router admits it, and that runs on your machine; "
+            f"set gpunode:router.runs_on, or use gpunode env --client {client} here"
+        )
+    ways, more = [*profile.endpoints, *filter(None, [profile.router])], {}
     if folder:
         profile.folder = folder
         _expect_room(profile)
-    if any(forward.login for forward in (*profile.endpoints, *profile.metrics)):
+    if any(forward.login for forward in (*ways, *profile.metrics)):
         more["tunnel_key"] = key
     if client in state.wireguard_files:  # its name becomes the interface's, of at most 15 letters
         more[f"gn-{slug(state.name, 12)}.conf"] = state.wireguard_files[client]
-    elif any(endpoint.access == "wireguard" for endpoint in profile.endpoints):
+    elif any(endpoint.access == "wireguard" for endpoint in ways):
         raise GpunodeError(f"{client} has no WireGuard file yet; run pulumi up to its end")
     try:
         _write(profile, more)

@@ -33,7 +33,7 @@ class Forward(BaseModel):
 
 
 class Endpoint(Forward):
-    """Describes one engine on one node. A profile's file stores these fields."""
+    """Describes one engine on one node, or the router. A profile's file stores these fields."""
 
     group: str
     engine: str
@@ -42,6 +42,19 @@ class Endpoint(Forward):
     models: list[str]  # chat models come first
     has_public_certificate: bool = False
     had_a_problem: bool = False  # at the last `up`
+    # A profile of the first release lacks these three.
+    routes: list[str] | None = None  # each as `[METHOD] /path[*]`
+    cors: list[str] | None = None
+    needs_certificate: bool | None = None
+
+    @property
+    def origin(self) -> str:
+        return self.url.removesuffix("/v1")
+
+    @property
+    def title(self) -> str:
+        """Names it in an error. A router that the operator runs has no node."""
+        return self.node or "the router"
 
     @property
     def names(self) -> list[str]:
@@ -102,7 +115,68 @@ def _endpoints(state: "State", node: "Node") -> Iterator[Endpoint]:
             models=sorted(models, key=lambda name: not _chats(tests.get(name, {}))),
             has_public_certificate=bool(gateway and gateway.get("acme")),
             had_a_problem=bool(node.host and node.host["problem"]),
+            routes=params["routes"],
+            cors=params.get("cors"),
+            needs_certificate=bool(gateway and gateway.get("client_keys")),
         )
+
+
+def router(state: "State") -> Endpoint | None:
+    """Describes the router that clients can use now, with the models and routes of all engines."""
+    if not state.router:
+        return None
+    served, port = table(state).endpoints, _loopback_port(state.published_url)
+    port = port or state.router["local_port"]
+    found = Endpoint(
+        node="",
+        group="",
+        engine="",
+        access="tunnel",
+        url=endpoint_url(port),
+        port=port,
+        local_port=port,
+        models=_all_models(state, served),
+        routes=sorted({route for endpoint in served for route in endpoint.routes or ()}),
+    )
+    if not (planned := state.router.get("node")):
+        return found
+    # While it moves to another node, the former one still serves.
+    homes = [node for node in state.nodes.values() if node.host and node.router_step]
+    home = min(homes, key=lambda node: node.name != planned, default=None)
+    return _on_its_node(found, home) if home else None
+
+
+def _on_its_node(found: Endpoint, node: "Node") -> Endpoint | None:
+    assert node.router_step
+    port, gateway = kinds.ROUTER.params_of(node.router_step)["port"], node.gateway
+    found = found.model_copy(update={"node": node.name, "group": node.group, "port": port})
+    if node.connection.local_folder:
+        return found.model_copy(update={"url": endpoint_url(port), "local_port": port})
+    if not (gateway and (origin := _origin(node))):
+        return found
+    exposed = {
+        "access": access_of(node),
+        "url": f"{origin}/v1",
+        "has_public_certificate": bool(gateway.get("acme")),
+        "needs_certificate": bool(gateway.get("client_keys")),
+    }
+    return found.model_copy(update=exposed) if gateway.get("router") else None
+
+
+def _all_models(state: "State", served: list[Endpoint]) -> list[str]:
+    """Lists each model once. Chat models come first, and among them those of running nodes."""
+
+    def rank(endpoint: Endpoint, model: str) -> tuple[bool, bool]:
+        node = state.nodes[endpoint.node]
+        tests = cast(ServeResult, node.serve_steps[endpoint.engine]["result"])["tests"]
+        return not _chats(tests.get(model, {})), node.phase.is_parked
+
+    pairs = sorted(((one, model) for one in served for model in one.models), key=lambda p: rank(*p))
+    return list(dict.fromkeys(model for _, model in pairs))
+
+
+def _loopback_port(url: str) -> int | None:
+    return urllib.parse.urlsplit(url).port if url.startswith("http://127.0.0.1:") else None
 
 
 def _chats(figures: Figures) -> bool:
@@ -120,7 +194,6 @@ def _local_port(state: "State", node: "Node", engine: str) -> int:
     if node.connection.local_folder:
         return on_the_node
     for engines in state.published.values():
-        url = engines.get(engine, {}).get("urls", {}).get(node.name, "")
-        if url.startswith("http://127.0.0.1:") and (port := urllib.parse.urlsplit(url).port):
+        if port := _loopback_port(engines.get(engine, {}).get("urls", {}).get(node.name, "")):
             return port
     return node.planned_ports.get(engine, step["context"].get("local_port", on_the_node))

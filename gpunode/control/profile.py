@@ -13,6 +13,12 @@ from gpunode.control.endpoints import Endpoint, Forward
 from gpunode.plan.prometheus import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE
 
 FILE, FORMAT = "profile.json", 1
+ROUTER_PORT = 18400  # of `gpunode router`, where the stack has no router with a port of its own
+
+
+def file_of(path: Path) -> Path:
+    """Returns a profile's file, given either that or its folder."""
+    return path.expanduser() / FILE if path.expanduser().is_dir() else path.expanduser()
 
 
 class Profile(BaseModel):
@@ -24,16 +30,28 @@ class Profile(BaseModel):
     api_key: str = Field(repr=False)
     endpoints: list[Endpoint]
     metrics: list[Forward] = []
+    router: Endpoint | None = None  # in a file, only one that runs on a node
+    is_limited: bool = False  # the router alone admits the client then
     authority: str = ""
     certificate: str = ""
     key: str = Field("", repr=False)
     folder: Path = Field(Path(), exclude=True)  # where its other files belong
     is_operators: bool = Field(False, exclude=True)  # it then has the stack's own logins
+    why_none: str = Field("", exclude=True)  # if it has no endpoints because they are parked
+
+    @property
+    def router_on_a_node(self) -> Endpoint | None:
+        return self.router if self.router and self.router.node else None
+
+    @property
+    def router_port(self) -> int:
+        """Returns the port on which `gpunode router` listens by default."""
+        return self.router.local_port if self.router else ROUTER_PORT
 
     @classmethod
     def read(cls, path: Path) -> Self:
         """Reads a profile from its file, or from the folder that holds the file."""
-        file = path.expanduser() / FILE if path.expanduser().is_dir() else path.expanduser()
+        file = file_of(path)
         try:
             profile = cls.model_validate_json(file.read_text(encoding="utf-8-sig"))
         except OSError as error:
@@ -65,18 +83,30 @@ class Profile(BaseModel):
 
     def matching(self, name: str | None) -> list[Endpoint]:
         """Returns the endpoints that go by `name`, or all of them. It fails if there is none."""
+        if self.is_limited:
+            raise GpunodeError(
+                f"{self.client} has limits, so only the router admits it; name no endpoint"
+            )
         if not self.endpoints:
-            raise GpunodeError("the stack serves nothing yet; see gpunode status")
+            raise GpunodeError(self.why_none or "the stack serves nothing yet; see gpunode status")
         if found := [entry for entry in self.endpoints if name is None or name in entry.names]:
             return found
         known = [other for endpoint in self.endpoints for other in endpoint.names]
         raise GpunodeError(f"no endpoint {name} is served; {suggestion(str(name), known)}")
 
-    def choose(self, name: str | None, model: str | None) -> Endpoint:
-        """Picks one endpoint. Of a group's nodes, it takes the first that the last `up` reached."""
+    def choices(self, name: str | None, model: str | None) -> list[Endpoint]:
+        """Returns the router unless an endpoint is named, or else one engine on each of its nodes.
+
+        The nodes that the last `up` reached come first.
+        """
+        if self.router and name is None:
+            return [self.router]
         found = self.matching(name)
         # A model that was put there by hand is not in the state, and may still be asked for.
         found = [endpoint for endpoint in found if model in endpoint.models] or found
         if len(choices := dict.fromkeys(endpoint.names[0] for endpoint in found)) > 1:
             raise GpunodeError(f"several endpoints fit; name one of: {', '.join(choices)}")
-        return min(found, key=lambda endpoint: endpoint.had_a_problem)
+        return sorted(found, key=lambda endpoint: endpoint.had_a_problem)
+
+    def choose(self, name: str | None, model: str | None) -> Endpoint:
+        return self.choices(name, model)[0]

@@ -1,5 +1,6 @@
 """Finds a Pulumi project, and reads its stack file and its state through the `pulumi` command."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -121,6 +122,14 @@ class Project:
     def full_name(self) -> str:
         """Returns the stack's name as ORGANIZATION/PROJECT/STACK."""
         return self.pulumi("stack", "--show-name", "--fully-qualify-stack-names").strip()
+
+    def stay_with_stack(self) -> None:
+        """Keeps to the stack that is selected now, whichever the user selects later."""
+        self.stack_flags = self.stack_flags or ["--stack", self.full_name()]
+
+    def stamp(self) -> str:
+        """Returns a text that changes with the state. It is cheap, since nothing is decrypted."""
+        return hashlib.sha256(self.pulumi("stack", "export").encode()).hexdigest()
 
     def resources(self) -> list[ExportedResource]:
         export = self.pulumi("stack", "export", "--show-secrets")

@@ -4,10 +4,12 @@ import datetime
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol, TypedDict, TypeVar, cast
 
 from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.common.params.gateway import GatewayParams
+from gpunode.common.params.router import ROUTER_CLIENT, ClientLimits
 from gpunode.control.project import ExportedResource, Project
 from gpunode.plan.drafts import natural_order
 from gpunode.plan.steps import kinds
@@ -24,6 +26,7 @@ from gpunode.state.resources.keys import (
     IdentityProperties,
 )
 from gpunode.state.resources.machine import ClaimProperties, MachineProperties
+from gpunode.state.resources.router import RouterProperties
 from gpunode.state.resources.step import StepProperties
 
 _SECRET_MARK = "4dabf18193072939515e22adb298388d"  # Pulumi's key for a special value
@@ -37,6 +40,7 @@ class _StackOutputs(TypedDict, total=False):
     """Holds the outputs that are read here. A failed `up` leaves them as they were."""
 
     endpoints: dict[str, dict[str, PublishedEndpoint]]  # by group, and then by engine
+    url: str | None  # the router's
     wireguard_peers: dict[str, str]
 
 
@@ -104,6 +108,18 @@ class Node:
         return kinds.GATEWAY.params_of(step) if step else None
 
     @property
+    def router_step(self) -> StepProperties | None:
+        return next(filter(kinds.ROUTER.matches, self.steps.values()), None)
+
+    def admits(self, client: str) -> bool:
+        """Says whether one of its proxies takes the client's key. The base step revokes first."""
+
+        def has_it(step: StepProperties | None) -> bool:
+            return bool(step and client in step["secrets"].get("api_keys", {}))
+
+        return has_it(self.base_step) and any(map(has_it, self.serve_steps.values()))
+
+    @property
     def serve_steps(self) -> dict[str, StepProperties]:
         """Returns the steps that serve, by engine."""
         serving = filter(kinds.SERVE.matches, self.steps.values())
@@ -136,12 +152,18 @@ class State:
         self.certificates: dict[str, CertificateProperties] = {}  # these three are by client
         self.wireguard_files: dict[str, str] = {}
         self.api_keys: dict[str, str] = {}
+        self.router: RouterProperties | None = None
+        self.router_key = ""  # with which it calls the nodes; it is no client's
         self.nodes: dict[str, Node] = {}
+        self.published_url = ""
         self.published: dict[str, dict[str, PublishedEndpoint]] = {}  # by the last good `up`
         for resource in project.resources():  # a parent comes before its children
             if not resource.get("delete", False):
                 self._take(resource)
         self.nodes = {name: self.nodes[name] for name in sorted(self.nodes, key=natural_order)}
+        self.router_key = self.api_keys.pop(ROUTER_CLIENT, "")
+        if not self._has_working_router():
+            self.router = None
         self._drop_revoked_keys()
 
     def _take(self, resource: ExportedResource) -> None:
@@ -151,6 +173,7 @@ class State:
             outputs = cast(_StackOutputs, values)
             self.name = resource["urn"].split("::")[0].rpartition(":")[2]
             self.published = outputs.get("endpoints", {})
+            self.published_url = outputs.get("url") or ""
             self.wireguard_files = outputs.get("wireguard_peers", {})
         elif kind == "Identity":
             identity = cast(IdentityProperties, values)
@@ -164,6 +187,8 @@ class State:
         elif kind == "ApiKey":
             key = cast(ApiKeyProperties, values)
             self.api_keys[key["client"]] = key["key"]
+        elif kind == "Router":
+            self.router = cast(RouterProperties, values)
         elif kind == NODE:
             self._add_node(name, resource["urn"], cast(NodeOutputs, values))
         elif kind == "Claim" and (node := self.nodes.get(name.removesuffix("/claim"))):
@@ -200,11 +225,30 @@ class State:
         if not node.claim:
             node.phase = Phase.of(host)
 
+    def _has_working_router(self) -> bool:
+        """Says whether the nodes admit a router, which a failed `up` may leave half removed."""
+        serving = [node for node in self.nodes.values() if node.serve_steps]
+        is_admitted = any(node.admits(ROUTER_CLIENT) for node in serving)
+        return bool(self.router_key) and (is_admitted or not serving)
+
     def _drop_revoked_keys(self) -> None:
-        """Drops each key that no node takes any longer. A failed `up` leaves those in the state."""
+        """Drops each key that nothing takes any longer. A failed `up` leaves those in the state."""
+        if self.router:
+            self.api_keys = {c: k for c, k in self.api_keys.items() if c in self.router["clients"]}
+            return
         bases = filter(None, (node.base_step for node in self.nodes.values()))
         if given := [kinds.BASE.secrets_of(base).get("api_keys", self.api_keys) for base in bases]:
             self.api_keys = {c: k for c, k in self.api_keys.items() if any(c in g for g in given)}
+
+    def limits_of(self, client: str) -> ClientLimits:
+        """Returns a client's limits. With any, the router alone admits it."""
+        return self.router["clients"][client] if self.router else {}
+
+    def usage_folder(self) -> Path:
+        """Returns where a router on this machine counts. It outlasts a rename and a `destroy`."""
+        first_names = (node.host["owner"]["stack"] for node in self.nodes.values() if node.host)
+        name = next(first_names, self.name) or self.project.full_name().rpartition("/")[2]
+        return self.project.folder / ".gpunode" / "_usage" / name
 
     def expect_nodes(self) -> None:
         if not self.nodes:

@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpunode.remote.ssh.windows_job import Job
+
 # A second process waits for the end of a pipe that we alone hold. It then removes the key's folder
 # and ends its process group, which has ssh and those for the jump hosts.
 _GUARDED = """\
@@ -34,8 +36,6 @@ class Child:
             start_new_session=is_posix,
         )
         if sys.platform == "win32":
-            from gpunode.remote.ssh.windows_job import Job
-
             self._job = Job(self._process.pid)
         threading.Thread(target=self._end_the_rest, daemon=True).start()
 
