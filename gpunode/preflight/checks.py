@@ -148,7 +148,8 @@ def _network(given: PreflightInput) -> Verdicts:
 
 def _ports(given: PreflightInput) -> Verdicts:
     if busy := ", ".join(map(str, sorted(given.facts["busy_ports"]))):
-        yield "fail", f"{busy} in use", "stop what listens there, or set access.port or engine_port"
+        fix = "stop what listens there, or set access.port, engine_port or router.port"
+        yield "fail", f"{busy} in use", fix
     else:
         yield "ok", "free", ""
 

@@ -1,6 +1,7 @@
 """The router, and the clients with the limits that it enforces."""
 
 import datetime
+import re
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
@@ -31,8 +32,10 @@ ClientName = Annotated[
 
 
 def _moment(value: Any) -> datetime.datetime:
+    # Pulumi hands a date without quotes over as in `2027-03-01 00:00:00 +0000 UTC`.
+    text = re.sub(r" ([+-]\d{4}) \S+$", r"\1", str(value).strip())
     try:
-        moment = datetime.datetime.fromisoformat(str(value).strip())
+        moment = datetime.datetime.fromisoformat(text)
     except ValueError:
         raise ValueError(f"{value!r} is no date; write one such as 2027-03-01") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
@@ -120,7 +123,8 @@ class Router(Section):
 
 
 def _switch(value: Any) -> Any:
-    return {"true": {}, "false": None}.get(str(value).lower(), value)
+    word = str(value).strip().lower()
+    return {} if word in ("true", "yes") else None if word in ("false", "no") else value
 
 
 RouterEntry = Annotated[

@@ -73,6 +73,15 @@ def test_limits_reach_the_plan_and_a_past_date_is_a_warning():
     assert warning.startswith("gpunode:clients.ci.expires: has passed")
 
 
+@pytest.mark.parametrize(
+    "written",
+    ["2037-03-01", "2037-03-01 00:00:00 +0000 UTC", "2037-03-01 01:00:00 +0100 +0100"],
+)
+def test_a_date_is_read_as_pulumi_hands_it_over(written):
+    planned = plan({}, router={}, clients={"ci": {"expires": written}})
+    assert planned.router.clients["ci"] == {"expires": 2119478400}
+
+
 def test_a_limited_clients_key_is_in_no_agents_file():
     files = {"key": {"text": "{{ api_keys.ci }}", "mode": "600"}}
     agent = {"binary": {"path": "/bin/agent"}, "files": files}

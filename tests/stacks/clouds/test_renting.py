@@ -102,8 +102,8 @@ def a_router_on_rented_machines_is_let_in(stack, clouds, chat):
     answers_through_the_router(stack)
     assert not vm["_host"].succeeds(f"grep -rqsF {stack.outputs().api_key(*clients)} /opt/gpunode")
 
-    stack.gpunode("park", "chat-0")
-    stack.up()
+    vm["status"] = "SHUTOFF"  # a machine sets its rules anew when it is started
+    assert stack.up().changes["chat-0/machine"] == "update"
     assert ssh_sources(vm) == admitted
 
     moved = stack.configure({"chat": chat, "far": group("vast")}, router="far").up()
