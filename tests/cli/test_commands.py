@@ -11,6 +11,7 @@ from gpunode.control.machines import Machines
 from gpunode.control.nodes import transfers
 from gpunode.control.project import Project
 from gpunode.remote import forwarding, pool
+from tests.support import profiles
 from tests.support.saved_stack import exported
 
 DONE = {"running": False, "failure": None, "started": 1, "drift": []}
@@ -65,3 +66,14 @@ def test_park_says_what_brings_a_node_back(monkeypatch):
         "own: it is parked. pulumi up brings it back.",
         "parked-0: it is parked.",
     ]
+
+
+def test_env_names_only_the_apis_that_the_target_has(here):
+    def prefixes(*routes):
+        folder = profiles.write(here / "profile", profiles.endpoint("n", 1, routes=routes or None))
+        told = json.loads(gpunode("env", "--json", "--profile", str(folder)))
+        return {name.partition("_")[0] for name in told}
+
+    assert prefixes() == prefixes("GET /v1/messages", "POST /v1/completions") == {"OPENAI"}
+    assert prefixes("POST /v1/messages") == {"OPENAI", "ANTHROPIC"}
+    assert prefixes("POST /api/chat") == {"OPENAI", "OLLAMA"}

@@ -17,7 +17,7 @@ from gpunode.remote.ssh import penalties
 from gpunode.remote.tunnel import Tunnel, free_port
 from gpunode.state.login import Login
 from tests.support import assets
-from tests.support.machines.lines import Echo, Line, processes_with, echoes
+from tests.support.machines.lines import Echo, Line, echoes, processes_with
 from tests.support.machines.sshd import Sshd, make_key
 from tests.support.stacks import eventually
 
@@ -143,7 +143,7 @@ def test_a_port_that_cannot_be_reached_is_reported(pinned, server, echo):
         with opened(pinned(), port, (news := []).append) as tunnel:
             assert not echoes(tunnel.local_port)
             assert tunnel.wait(0)
-            eventually(lambda: news)  # noqa: B023
+            eventually(lambda: news)
             assert said in news[0]
 
 

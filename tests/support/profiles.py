@@ -1,7 +1,6 @@
 """Profiles for servers that a test has started, and a router for the saved stack."""
 
 import copy
-import json
 
 from gpunode.common import files
 from gpunode.control.endpoints import Endpoint
@@ -27,20 +26,12 @@ def write(folder, *endpoints, **more):
     return folder
 
 
-def plain(value):
-    """Returns what a secret of an export holds, however deeply it is wrapped."""
-    text = json.dumps(value)
-    return json.loads(
-        text, object_hook=lambda o: plain(json.loads(o["plaintext"])) if "plaintext" in o else o
-    )
-
-
 def admit_router(project, kinds=("base", "serve")):
+    """Gives the router's key to the steps of these kinds, and the usual keys to both."""
     for resource in project.stored:
-        if (step := resource.get("outputs", {})).get("kind") in kinds:
-            step["secrets"] = secrets = plain(step["secrets"])
-            if "api_keys" in secrets:
-                secrets["api_keys"]["_router"] = "gn-_router"
+        if (step := resource.get("outputs", {})).get("kind") in ("base", "serve"):
+            names = ["default", "ci", *["_router"] * (step["kind"] in kinds)]
+            step["secrets"] = {"api_keys": {name: f"gn-{name}" for name in names}}
 
 
 def add_router(project, node=None, is_admitted=True):
