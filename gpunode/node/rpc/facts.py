@@ -28,6 +28,7 @@ from gpunode.node.system import explain, machine, network, nvidia_smi, packages,
 
 if TYPE_CHECKING:
     from gpunode.common.params.gateway import GatewayParams
+    from gpunode.common.params.router import RouterParams
     from gpunode.common.params.serve import ServeParams
 
 _HELPER_PROGRAMS = ("micromamba", "crontab", "zstd", "docker")
@@ -143,6 +144,8 @@ def _our_ports(layout: Layout) -> set[int]:
         elif record.get("kind") == "gateway":
             gateway = cast("GatewayParams", record["params"])
             ports |= {gateway.get("port"), gateway["inner_port"]}
+        elif record.get("kind") == "router":
+            ports.add(cast("RouterParams", record["params"])["port"])
     return {port for port in ports if port}
 
 

@@ -33,7 +33,7 @@ class Edge:
 
     def __init__(self, hosts, kind, downloads, folder, stack):
         self.host, self._stack, self.said = hosts.start(kind), stack, []
-        login = Login(address=self.host.address, ssh_config=str(hosts.ssh_config))
+        self.login = login = Login(address=self.host.address, ssh_config=str(hosts.ssh_config))
         self.connection = examine.examine(
             login, HostRequirements(), OWNER, boot_seconds=120
         ).connection
@@ -122,6 +122,12 @@ def it_starts_and_answers(edge):
     lines = []
     edge.client.logs(["router"], 50, False, lambda event: lines.extend(event["records"]))
     assert "one/e is ready" in [line["text"] for line in lines]
+
+
+def the_preflight_takes_its_port_for_ours(edge):
+    report = examine.examine(edge.login, HostRequirements(ports=[PORT, 22]), OWNER)
+    [ports] = [found for found in report.findings if found.check == "ports"]
+    assert str(ports).startswith("ports: 22 in use")
 
 
 def it_is_confined(edge):
@@ -248,6 +254,7 @@ def test_under_systemd(start):
     edge = start("systemd")
     it_starts_and_answers(edge)
     it_is_confined(edge)
+    the_preflight_takes_its_port_for_ours(edge)
     a_revoked_key_ends_with_the_base_step(edge)
     replicas_change_without_a_restart(edge)
     drift_is_found_and_mended(edge)
