@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 import pulumi
 
-from dynamic_providers._shared import cloud, first_steps, resuming
+from dynamic_providers._shared import cloud, draining, first_steps, resuming
 from dynamic_providers._shared.handover import Plans
 from dynamic_providers._shared.lifecycle import Lifecycle
 from dynamic_providers._shared.past import first_names
@@ -92,6 +92,7 @@ def _release(connection: Connection, row: ResourceLog, patience: float) -> None:
     from gpunode.remote import pool
 
     def release() -> list[str]:
+        draining.owned_host(connection, row)
         return pool.client(connection).release()
 
     for warning in pool.retry_ssh(release, connection, patience, row.progress):
@@ -215,6 +216,7 @@ class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
         connection = load(Connection, outputs["connection"])
         node = pool.client(connection)
         if is_parked:
+            draining.owned_host(connection, ResourceLog(news))
             node.park()
         elif phase.is_parked or _was_resumed(olds, news) or node.is_parked():
             resuming.catch_up(connection, news["context"]["steps"], ResourceLog(news))

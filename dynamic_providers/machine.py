@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict, cast
 
 import pulumi
 
-from dynamic_providers._shared import cloud, first_steps
+from dynamic_providers._shared import cloud, draining, first_steps
 from dynamic_providers._shared.resource import StoredResource, later, secret
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import this_run
@@ -153,6 +153,12 @@ def _next_phase(olds: MachineProperties, news: MachineInputs) -> Phase:
     return phase.after(event)
 
 
+def _drain(olds: MachineProperties) -> None:
+    """Its steps go with the machine, so nothing else would wait for the running answers."""
+    if olds["instance"] and olds["host_key"] and not Phase.of(olds).is_parked:
+        draining.rented_machine(_login(olds, _endpoint(olds)), ResourceLog(olds))
+
+
 def _park(olds: MachineProperties, news: MachineInputs) -> MachineProperties:
     order, found, report = _order(news), cloud.of(news), ResourceLog(news)
     found.expect_account(order.account)
@@ -160,6 +166,8 @@ def _park(olds: MachineProperties, news: MachineInputs) -> MachineProperties:
         if other.id != olds["instance"]:
             report.warn(f"deleting the machine {other.id}, which an earlier try left")
             removal.destroy(found, other.id, report)
+    if news.get("park"):  # otherwise it has parked itself
+        _drain(olds)
     keeps_address = order.parking.keeps_address
     instance = olds["instance"] and parking.park(found, olds["instance"], keeps_address, report)
     if not instance:
@@ -252,6 +260,7 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
         found = cloud.of(olds)
         with _naming_what_bills(olds):
             found.expect_account(olds["account"])
+            _drain(olds)
             removal.destroy(found, olds["instance"], ResourceLog(olds))
 
 

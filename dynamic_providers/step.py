@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 import pulumi
 
 from dynamic_providers._pulumi.values import is_unknown
-from dynamic_providers._shared import planned
+from dynamic_providers._shared import draining, planned
 from dynamic_providers._shared.handover import Plans
 from dynamic_providers._shared.lifecycle import Lifecycle
 from dynamic_providers._shared.resource import StoredResource, later, secret
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import Rollout, this_run
 from gpunode.common.errors import GpunodeError
-from gpunode.common.params.changes import affecting_service
+from gpunode.common.params.changes import affecting_engine, affecting_service
 from gpunode.common.params.step import Secrets, renewable_removed
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import Late, StepPlan
@@ -132,9 +132,26 @@ def _serves_the_same(olds: StepInputs, news: StepInputs) -> bool:
     return before == after
 
 
+def _engines(props: StepInputs) -> object:
+    """Returns all that a cluster's engines depend on."""
+    workers = workers_of(props).items()
+    theirs = {node: (one["machine"], affecting_engine(one["params"])) for node, one in workers}
+    return props["revision"], affecting_engine(props["params"]), theirs
+
+
 def _lasting(secrets: Secrets) -> Secrets:
     """Drops the secrets whose change is no reason to run the step again."""
     return secrets if is_unknown(secrets) else renewable_removed(secrets)
+
+
+def _remove(olds: StepInputs) -> None:
+    if not connection_of(olds).is_rented:
+        _run(olds, "remove")
+        return
+    try:
+        _run(olds | {"context": olds["context"] | {"ssh": _RENTED_PATIENCE}}, "remove")
+    except NoLogin as error:
+        ResourceLog(olds).warn(f"{error}. Its work stays on the machine until its next resume.")
 
 
 class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
@@ -149,6 +166,9 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
         for key in ("connection", "worker_connections"):
             if not is_unknown(news.get(key)) and olds.get(key) != news.get(key):
                 changed.append(key)
+        # A node that leaves is drained for as long as the state and its own record say.
+        if olds["context"].get("drain") != news["context"].get("drain"):
+            changed.append("context")
         is_parked = news.get("parked")
         if not is_unknown(is_parked) and bool(olds.get("parked")) != bool(is_parked):
             changed.append("parked")
@@ -196,9 +216,15 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
         is_undisturbed = not olds.get("parked") and (
             (olds["machine"], olds["condition"]) == (news["machine"], news["condition"])
         )
-        if is_undisturbed and _serves_the_same(olds, news):
-            return _run(news, "apply")
-        return _switch_together(news, _leaving_workers(olds, news))
+        if not is_undisturbed or _engines(olds) != _engines(news):
+            return _switch_together(news, _leaving_workers(olds, news))
+        result = _run(news, "apply")
+        if workers_of(olds) != workers_of(news):  # they only record it
+            from gpunode.remote.cluster import Ranks
+
+            ranks = Ranks(patience_of(news), _reporter(news))
+            ranks.each(_workers(news), lambda rank: ranks.run(rank, "apply"))
+        return result
 
     def drift(self, olds: StepProperties) -> list[str] | None:
         """Asks the nodes how they differ from what the step left. None means it was not asked."""
@@ -237,18 +263,17 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
         if is_rented and (olds.get("parked") or node in run.left_parked):
             ResourceLog(olds).warn("the node is parked, so this is undone at its resume")
             return
-        if is_cluster(olds):
-            from gpunode.remote.cluster import Ranks
-
-            ranks = Ranks(0, _reporter(olds))
-            ranks.each(_workers(olds), lambda rank: ranks.if_possible(rank, "remove"))
-        if not is_rented:
-            _run(olds, "remove")
-            return
+        # The gateway or the VPN of a node that leaves may go before its engines do.
+        if is_used_by_clients and not is_rented and node not in run.engines:
+            draining.owned_host(connection_of(olds), ResourceLog(olds))
         try:
-            _run(olds | {"context": olds["context"] | {"ssh": _RENTED_PATIENCE}}, "remove")
-        except NoLogin as error:
-            ResourceLog(olds).warn(f"{error}. Its work stays on the machine until its next resume.")
+            _remove(olds)  # first, since a cluster's head needs its workers while it drains
+        finally:
+            if is_cluster(olds):
+                from gpunode.remote.cluster import Ranks
+
+                ranks = Ranks(0, _reporter(olds))
+                ranks.each(_workers(olds), lambda rank: ranks.if_possible(rank, "remove"))
 
 
 LIFECYCLE = StepLifecycle()
@@ -264,8 +289,8 @@ class Worker(NamedTuple):
 
 
 def _without_clients(params: Mapping[str, object]) -> dict[str, object]:
-    """A worker has no proxy, so another client changes nothing on it."""
-    return {key: value for key, value in params.items() if key != "clients"}
+    """A worker has no proxy, so another client or web page changes nothing on it."""
+    return {key: value for key, value in params.items() if key not in ("clients", "cors")}
 
 
 class Step(StoredResource, module="gpunode", name="Step"):

@@ -80,6 +80,19 @@ class TokenArgs(LayoutArgs):
     token: str
 
 
+class OwnedNode(TokenArgs):
+    node: str
+
+
+class DrainArgs(TypedDict):
+    only: OwnedNode | None  # None is for a rented machine, on which everything is the caller's
+
+
+class DrainEvent(TypedDict):
+    stream: str
+    text: str
+
+
 # Looking at a host.
 
 
@@ -169,6 +182,7 @@ class LimitsReport(TypedDict, total=False):
 CLAIM: Call[ClaimArgs, None] = Call("claim")
 RELEASE: Call[ReleaseArgs, list[str]] = Call("release")
 IS_PARKED: Call[LayoutArgs, bool] = Call("is_parked")
+DRAIN: StreamingCall[DrainArgs, DrainEvent, None] = StreamingCall("drain")
 PARK: Call[TokenArgs, None] = Call("park")
 RESUME: Call[ResumeArgs, list[StepRequest]] = Call("resume")
 EXPECT_PARKING: Call[LayoutArgs, None] = Call("expect_parking")

@@ -15,6 +15,13 @@ def gather_facts(session: Session, request: protocol.FactsArgs) -> Facts:
     return protocol.FACTS.send(session, request)
 
 
+def drain(
+    session: Session, report: Callable[[str, str], None], only: protocol.OwnedNode | None = None
+) -> None:
+    """Turns new requests away until the session ends, and waits for the running answers."""
+    protocol.DRAIN.send(session, {"only": only}, lambda e: report(e["stream"], e["text"]))
+
+
 class NodeFiles:
     """A node's end of a file transfer. `gpunode.remote.copy.Side` describes the methods."""
 
@@ -81,6 +88,11 @@ class NodeClient:
     def is_parked(self) -> bool:
         """Says whether `park` has stopped the host's services."""
         return protocol.IS_PARKED.send(self.session, {"layout": self._layout})
+
+    def drain(self, report: Callable[[str, str], None]) -> None:
+        """Drains the node's engines, unless the host is another's now."""
+        node, token = self._owner["node"], self._owner["token"]
+        drain(self.session, report, {"layout": self._layout, "node": node, "token": token})
 
     def park(self) -> None:
         """Stops the host's services, and keeps them from starting at boot."""

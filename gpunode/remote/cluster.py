@@ -56,9 +56,10 @@ class Ranks:
         self.each([head, *workers], lambda rank: self.run(rank, "prepare"))
         context = kinds.SERVE.context_of(head.step) | {"restores_later": True}
         try:
-            # All stop first, or a new rank would join the old head.
+            # All stop first, or a new rank would join the old head. The head drains before that.
+            self.run(head, "pause")
             self.each(leaving, lambda rank: self.if_possible(rank, "pause"))
-            self.each([head, *workers], lambda rank: self.run(rank, "pause"))
+            self.each(workers, lambda rank: self.run(rank, "pause"))
             self.each(workers, lambda rank: self.run(rank, "join"))
             result = self.run(replace(head, step=head.step | {"context": context}), "apply")
         except GpunodeError as error:

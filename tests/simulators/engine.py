@@ -2,9 +2,10 @@
 """Stands in for `vllm` or `sglang`, by the name that it is called by. Neither serves on a CPU.
 
 It answers with what it was started with. A model's config.json steers it: `fatal` is a line to die
-with, on the rank `fatal_rank`. As the real ones do, it opens ports on all addresses for its ranks.
-Its keys, its socket, its fetching of media and its use of nvcc follow vLLM 0.34.0 and SGLang
-0.5.23.
+with, on the rank `fatal_rank`, and `refusal` is a status to answer with. A request's `until` names
+a file: the stream stops halfway until that exists. As the real ones do, it opens ports on all
+addresses for its ranks. Its keys, its socket, its fetching of media and its use of nvcc follow vLLM
+0.34.0 and SGLang 0.5.23.
 """
 
 import argparse
@@ -144,6 +145,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.lacks_key():
             return self.send_error(401)
+        if "refusal" in CONFIG:
+            return self.send_error(CONFIG["refusal"])
         try:
             fetch_media(request)
         except (OSError, ValueError):
@@ -156,7 +159,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(json.dumps({"choices": [{"message": message}]}))
         text = json.dumps(REPORT)
         parts = ({"choices": [{"delta": {"content": part}}]} for part in (text[:1], text[1:]))
-        return self.reply("".join(f"data: {d}\n\n" for d in (*map(json.dumps, parts), "[DONE]")))
+        first, *rest = (f"data: {data}\n\n" for data in (*map(json.dumps, parts), "[DONE]"))
+        self.reply(first)
+        while "until" in request and not Path(request["until"]).exists():
+            time.sleep(0.02)
+        return self.wfile.write("".join(rest).encode())
 
 
 if sys.argv[1:] == ["--version" if IS_VLLM else "version"]:

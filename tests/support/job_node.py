@@ -37,11 +37,11 @@ class JobNode:
         model = gpus.add_model(self._downloads, "test/model")
         return {"type": kind, "install": {"path": str(program)}, "model": model, **keys}
 
-    def configure(self, engine, **group):
-        engines = {"e": {"device": "cpu", "engine_port": self.engine_port, **engine}}
+    def configure(self, engine, name="e", **group):
+        engines = {name: {"device": "cpu", "engine_port": self.engine_port, **engine}}
         group = {"machine": "local", "engines": engines, "access": {"port": self.port}, **group}
         planned = plan({"g": group}, environment=self._downloads.environment).nodes[0]
-        self._steps = {step.kind: step for step in planned.steps if step.name.endswith(".e")}
+        self._steps = {step.kind: step for step in planned.steps if step.name.endswith(f".{name}")}
         return self
 
     def _step(self, kind):

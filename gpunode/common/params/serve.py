@@ -44,7 +44,11 @@ class Placement(TypedDict, total=False):
     counts_use: bool  # for the watchdog's `idle` limit; the node decides it anew at each run
 
 
-class ServeParams(EngineParams, ModelsParams, Tuning, Placement):
+class Browsers(TypedDict, total=False):
+    cors: list[str]  # the origins of the web pages that may call the proxy; `*` is any
+
+
+class ServeParams(EngineParams, ModelsParams, Tuning, Placement, Browsers):
     context: int  # in tokens
     device: Device
     gpu_ids: list[str]
@@ -65,6 +69,7 @@ def is_worker(params: ServeParams) -> bool:
 
 class ServeContext(Context, total=False):
     rollout: Literal["one_at_a_time", "all_at_once"]
+    drain: float  # the seconds that running answers get to finish
     restores_later: bool  # for one run: the operator's side rolls all ranks back together
 
 

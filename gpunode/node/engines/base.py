@@ -192,6 +192,10 @@ class Engine(abc.ABC):
         """Says whether the running service `name` is known to work on the CPU."""
         return False
 
+    def undescribed_models(self) -> list[str]:
+        """Returns the models for which the proxy must answer `GET /v1/models/NAME`."""
+        return [model["name"] for model in self.models]
+
     # The rest is for engines that keep a store of models, rather than being started on files.
 
     def publish_models(self) -> list[Model]:
@@ -201,8 +205,12 @@ class Engine(abc.ABC):
     def unpublished_models(self) -> list[str]:
         return []
 
+    def other_models(self) -> list[str]:
+        """Returns the names that we published and the settings no longer hold."""
+        return []
+
     def withdraw_other_models(self) -> None:
-        """Takes back the names that we published and the settings no longer hold."""
+        """Takes those names back."""
         return
 
     def drop_model(self, entry: Entry, kept: list[Entry]) -> None:

@@ -169,11 +169,17 @@ class Ollama(Engine):
                 files.remove(handover.parents[2])
         return changed
 
+    def undescribed_models(self) -> list[str]:
+        return [name for name in super().undescribed_models() if "/" in name]  # its route has none
+
+    def other_models(self) -> list[str]:
+        wanted = [model["name"] for model in self.models]
+        published = self.ledger.published()
+        return [name for name in published if not any(same_name(name, one) for one in wanted)]
+
     def withdraw_other_models(self) -> None:
         published = self.ledger.published()
-        for name in list(published):
-            if any(same_name(name, model["name"]) for model in self.models):
-                continue
+        for name in self.other_models():
             self.job.note(f"removing {name}")
             if self._store.manifest(name) is not None:
                 with contextlib.suppress(StepError):  # a broken model cannot even be unloaded

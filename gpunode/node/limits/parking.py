@@ -11,6 +11,7 @@ from gpunode.node import services
 from gpunode.node.job.context import Job, output_of
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
+from gpunode.node.serving import gate
 
 
 def is_parked(layout: Layout) -> bool:
@@ -43,6 +44,8 @@ def resume(layout: Layout, planned: list[str]) -> list[StepRequest]:
     left = [s.recorded_request() for s in reversed(steps) if s.read() and s.name not in planned]
     for stored in steps:
         resume_mark(layout, stored.name).touch()
+    for marker in gate.markers(layout):  # it was drained for its parking
+        marker.unlink(missing_ok=True)
     if is_parked(layout):
         manager = services.manager(layout)
         job: Job = Job(layout, "resume", {}, {}, {}, {})

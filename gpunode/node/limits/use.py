@@ -39,28 +39,38 @@ def _detour(address: str, **more: object) -> Json:
     }
 
 
+def _after_the_key_check(routes: list[Json]) -> int:
+    return 1 + [route["handle"][0].get("status_code") for route in routes].index(401)
+
+
 def count_in(document: Json, port: int) -> None:
     """Adds the two detours and the log, by which use is counted, to a proxy's configuration."""
     servers = document["apps"]["http"]["servers"]
     outer, receiving, answering = servers["proxy"], f"{_RECEIVING}:{port}", f"{_ANSWERING}:{port}"
-    demands_key, *others = outer["routes"]
+    place = _after_the_key_check(outer["routes"])
+    admitting, others = outer["routes"][:place], outer["routes"][place:]
     servers["answer"] = {**outer, "listen": [answering]}
     servers["use"] = {
         **outer,
         "listen": [receiving],
-        "routes": [demands_key, {"handle": [_detour(answering, request_buffers=_BUFFER)]}],
+        "routes": [*admitting, {"handle": [_detour(answering, request_buffers=_BUFFER)]}],
         "logs": {"default_logger_name": "use"},
     }
-    only_asks = [{"method": ["GET", "HEAD", "OPTIONS"]}, {"path": ["/api/show"]}]
-    inference = {"match": [{"not": only_asks}], "handle": [_detour(receiving)]}
-    outer["routes"] = [demands_key, inference, *others]
+    only_asks = [
+        {"method": ["GET", "HEAD", "OPTIONS"]},
+        {"path": ["/api/show", "/v1/messages/count_tokens"]},
+    ]
+    # With its Origin, a request would get the CORS headers from each of the three servers.
+    inwards = _detour(receiving, headers={"request": {"delete": ["Origin"]}})
+    outer["routes"] = [*admitting, {"match": [{"not": only_asks}], "handle": [inwards]}, *others]
     dropped = {field: {"filter": "delete"} for field in ("request", "resp_headers")}
-    log = {
+    logs = document.setdefault("logging", {}).setdefault("logs", {})
+    logs.setdefault("default", {})["exclude"] = [_LOGGER]
+    logs["use"] = {
         "include": [_LOGGER],
         "writer": {"output": "file", "filename": _log(port), "roll_size_mb": 1, "roll_keep": 1},
         "encoder": {"format": "filter", "wrap": {"format": "json"}, "fields": dropped},
     }
-    document["logging"] = {"logs": {"default": {"exclude": [_LOGGER]}, "use": log}}
 
 
 def set_counting(is_wanted: bool, document: Json) -> None:
@@ -68,7 +78,8 @@ def set_counting(is_wanted: bool, document: Json) -> None:
     servers = document["apps"]["http"]["servers"]
     if servers.pop("use", None):
         servers.pop("answer", None)
-        del servers["proxy"]["routes"][1], document["logging"]
+        routes, logs = servers["proxy"]["routes"], document["logging"]["logs"]
+        del routes[_after_the_key_check(routes)], logs["use"], logs["default"]["exclude"]
     if is_wanted:
         count_in(document, _port(document))
 

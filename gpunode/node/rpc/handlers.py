@@ -6,6 +6,7 @@ module anew at every login.
 
 from __future__ import annotations
 
+import os
 import subprocess
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -119,6 +120,19 @@ def _release(args: protocol.ReleaseArgs) -> list[str]:
 @_answers(protocol.IS_PARKED)
 def _is_parked(args: protocol.LayoutArgs) -> bool:
     return parking.is_parked(_layout(args))
+
+
+@_streams(protocol.DRAIN)
+def _drain(args: protocol.DrainArgs, emit: Callable[[protocol.DrainEvent], None]) -> None:
+    from gpunode.node.serving import drain
+
+    def sink(stream: str, text: str) -> None:
+        emit({"stream": stream, "text": text})
+
+    if not (only := args["only"]):
+        drain.whole_node(Layout.choose(os.geteuid() == 0), None, sink)
+    elif _is_ours(_layout(only), only["token"]):
+        drain.whole_node(_layout(only), only["node"], sink)
 
 
 @_answers(protocol.PARK)

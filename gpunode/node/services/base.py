@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -87,7 +88,9 @@ class Manager(abc.ABC):
             return files.write(path, text, 0o640, (0, owner[1]))
         return files.write(path, text, 0o600)
 
-    def converge(self, job: Job, service: Service) -> bool:
+    def converge(
+        self, job: Job, service: Service, before_starting: Callable[[], None] = lambda: None
+    ) -> bool:
         """Makes the service run as described, and says whether it had to be started for that."""
         texts = {self.script(service.name): launch_script(self.layout, service), **service.settings}
         # The mark outlives a run that is cut off between the writing and the restart.
@@ -101,8 +104,9 @@ class Manager(abc.ABC):
         changed.append(self.register(job, service))
         if not any(changed) and self.pid(service.name) and not files.write(started, wanted):
             return False
-        job.note(f"starting {service.name}")
         started.unlink(missing_ok=True)
+        before_starting()
+        job.note(f"starting {service.name}")
         self.restart(job, service.name)
         files.write(started, wanted)
         return True

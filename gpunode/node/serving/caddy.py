@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 from gpunode.common.params.tools import ToolSettings
@@ -26,7 +27,13 @@ def configuration_file(manager: services.Manager, name: str) -> Path:
 
 
 def converge(
-    job: Job, service: services.Service, settings: ToolSettings, text: str, revision: str, port: int
+    job: Job,
+    service: services.Service,
+    settings: ToolSettings,
+    text: str,
+    revision: str,
+    port: int,
+    before_starting: Callable[[], None] = lambda: None,
 ) -> None:
     """Makes a Caddy run the configuration `text`: by a reload if possible, else by a restart.
 
@@ -43,12 +50,13 @@ def converge(
         return proxy.running_revision(port) == revision
 
     if (
-        not manager.converge(job, dataclasses.replace(service, command=command))
+        not manager.converge(job, dataclasses.replace(service, command=command), before_starting)
         and not is_current()
     ):
         if pid := manager.pid(name):
             os.kill(pid, signal.SIGUSR1)
         if not processes.wait_until(is_current, _RELOAD_SECONDS):
+            before_starting()
             manager.restart(job, name)
     pid = manager.pid(name)
     processes.wait_until(lambda: is_current() or manager.has_died(name, pid), 60)
@@ -58,4 +66,5 @@ def converge(
         raise StepError(
             f"the {name.partition('.')[0]} did not start: {reason}", lines[-TAIL_LINES:]
         )
-    liveness.watch(job, name, Probe(port, ports=[port]))
+    # It names no ports: a Caddy answers at once, however many clients it has.
+    liveness.watch(job, name, Probe(port))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from pathlib import Path
 
@@ -22,7 +23,8 @@ from gpunode.node import engines, services
 from gpunode.node.access import local_firewall
 from gpunode.node.install import installations
 from gpunode.node.job.context import Job
-from gpunode.node.serving import caddy, inference_test, loopback, proxy
+from gpunode.node.serving import caddy, gate, inference_test, loopback, proxy
+from gpunode.node.serving.drain import Drain
 from gpunode.node.serving.liveness import service as liveness
 from gpunode.node.serving.liveness.watch import Patience, Probe, Watch, probe_file
 from gpunode.node.system import nvidia_smi
@@ -49,35 +51,55 @@ class Endpoint:
         self.is_worker = is_worker(params)
         self.services = [self.engine_name, *([] if self.is_worker else [self.proxy_name])]
 
-    def switch(self, patience: float = float("inf")) -> list[Model]:
-        """Makes both run with these settings, and returns the models that now need testing."""
+    def switch(self, drain: Drain, patience: float = float("inf")) -> list[Model]:
+        """Makes both run with these settings, and returns the models that now need testing.
+
+        It drains the engine only once it has to disturb something that running answers need.
+        """
+        name = self.params["name"]
         self.log_start = self.manager.log(self.engine_name, None, 1)[1]
         if self.is_worker:
             if self.proxy_name in self.manager.names():
+                drain.wait(name)
                 self.manager.remove(self.job, self.proxy_name)
             local_firewall.refresh(self.job)
-            self._converge_engine()
+            self._converge_engine(drain)
             return []
         # The proxy comes first, so that a revoked key stays revoked whatever the engine does.
-        self._switch_proxy()
+        self._switch_proxy(drain)
         with self.engine.starting():
-            restarted = self._start_engine(patience)
+            restarted = self._start_engine(drain, patience)
+        if self.engine.unpublished_models() or self.engine.other_models():
+            drain.wait(name)
         published = self.engine.publish_models()
         return self.engine.models if restarted else published
 
-    def _switch_proxy(self) -> None:
-        port, keys = self.params["port"], list(self.job.secrets["api_keys"].values())
+    def _own_key(self) -> str:
+        return gate.key_in(files.read_json(self.proxy_file)) or gate.new_key()
+
+    def _switch_proxy(self, drain: Drain) -> None:
+        name, port = self.params["name"], self.params["port"]
+        drain.prepare(name)
         text, revision = proxy.configuration(
             port,
             self.engine.address,
             self.params["routes"],
-            keys,
+            list(self.job.secrets["api_keys"].values()),
             self.params.get("counts_use", False),
             self.engine.key(),
+            service=self.proxy_name,
+            own_key=self._own_key(),
+            origins=self.params.get("cors", []),
+            described=self.engine.undescribed_models(),
         )
-        service = services.Service(self.proxy_name, [])
+        before = proxy.way_to_the_engine(files.read_json(self.proxy_file))
+        if before and before != proxy.way_to_the_engine(json.loads(text)):
+            drain.wait(name)  # while the proxy still knows of the answers at the old address
+        service, settings = services.Service(self.proxy_name, []), self.params["caddy"]
         try:
-            caddy.converge(self.job, service, self.params["caddy"], text, revision, port)
+            caddy.converge(
+                self.job, service, settings, text, revision, port, lambda: drain.wait(name)
+            )
         finally:
             local_firewall.refresh(self.job)
         self.job.memory["proxy_revision"] = revision
@@ -89,7 +111,7 @@ class Endpoint:
             None if self.is_worker else address or self.engine.address,
             self.engine.READY_PATH,
             200,
-            [self.params["port"], self.params["engine_port"]],
+            [self.params["engine_port"]],
             container,
             awaits_peers=cluster is not None,
         )
@@ -98,16 +120,19 @@ class Endpoint:
         pid = self.manager.pid(self.engine_name) or 0
         return Watch(self.manager, self.engine_name, pid, self._probe(), _PATIENCE)
 
-    def _converge_engine(self) -> bool:
+    def _converge_engine(self, drain: Drain) -> bool:
         """Makes the engine's service run as planned, and says whether that (re)started it."""
         service = self.engine.service(self.engine_name)
         service.uses_gpu = self.params["device"] == "gpu"
-        started = self.manager.converge(self.job, service)
+        started = self.manager.converge(self.job, service, lambda: drain.wait(self.params["name"]))
         liveness.watch(self.job, self.engine_name, self._probe())
-        if not started and (reason := (watch := self._watch()).look() or self._off_the_gpu()):
-            self._restart(watch, reason)
+        if started:
             return True
-        return started
+        if not (reason := (watch := self._watch()).look()) and (reason := self._off_the_gpu()):
+            drain.wait(self.params["name"])  # unlike a hung one, it finishes its answers
+        if reason:
+            self._restart(drain, watch, reason)
+        return bool(reason)
 
     def _off_the_gpu(self) -> str | None:
         """Returns a reason to restart an engine that runs on the CPU by accident.
@@ -125,16 +150,17 @@ class Endpoint:
         error = nvidia_smi.query(self.job.context["nvidia_smi"])["gpu_error"]
         return f"nvidia-smi fails: {error}" if error else self._off_the_gpu()
 
-    def _restart(self, watch: Watch, reason: str) -> None:
+    def _restart(self, drain: Drain, watch: Watch, reason: str) -> None:
+        drain.refuse(self.params["name"])
         self.job.note(f"restarting {self.engine_name}: {reason}")
         watch.kill()
         self.manager.restart(self.job, self.engine_name)
 
-    def _start_engine(self, patience: float) -> bool:
+    def _start_engine(self, drain: Drain, patience: float) -> bool:
         """Waits until the engine is ready, and says whether it was started for that."""
-        started = self._converge_engine()
+        started = self._converge_engine(drain)
         if not started and (failure := self._wait_for_engine(watch := self._watch(), patience)):
-            self._restart(watch, failure)
+            self._restart(drain, watch, failure)
             started = True
         if started and (failure := self._wait_for_engine(self._watch(), patience)):
             if not self._is_installed_again():
@@ -190,7 +216,7 @@ class Endpoint:
         """Checks the proxy and the list of models, and runs the inference test on `models`."""
         if self.is_worker:
             return {}
-        port, key = self.params["port"], next(iter(self.job.secrets["api_keys"].values()))
+        port, key = self.params["port"], self._own_key()
         inference_test.demands_key(port)
         listed = inference_test.listed_models(port, key)
         for model in self.engine.models:

@@ -34,17 +34,18 @@ Change = Callable[[Json], None]
 def edit_proxies(job: Job, change: Change) -> None:
     for name in services.manager(job.layout).names():
         if name.startswith("proxy."):
-            _edit(job, name, change)
+            edit(job, name, change)
 
 
 def edit_gateway(job: Job, change: Change) -> None:
-    _edit(job, GATEWAY, change)
+    edit(job, GATEWAY, change)
 
 
 def admit_only(keys: list[str], document: Json) -> None:
     """Makes a configuration accept these API keys, and no others."""
     for route in _key_checks(document):
         route["match"] = proxy.demand_key(keys, "")["match"]
+    proxy.keep_keys_out_of_the_log(document)
 
 
 def _key_checks(document: Json) -> Iterator[Json]:
@@ -54,7 +55,8 @@ def _key_checks(document: Json) -> Iterator[Json]:
                 yield route
 
 
-def _edit(job: Job, name: str, change: Change) -> None:
+def edit(job: Job, name: str, change: Change) -> None:
+    """Changes the configuration of the Caddy called `name`, and makes it take effect."""
     manager, is_gateway = services.manager(job.layout), name == GATEWAY
     path = caddy.configuration_file(manager, name)
     with job.exclusively(f"configuration-{name}"):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpunode.common import Json, files
 from gpunode.node.limits import use
-from gpunode.node.serving import loopback
+from gpunode.node.serving import gate, loopback, replies
+from gpunode.node.serving.replies import refusal as refusal
 
 FILE = "caddy.json"  # in the service's folder
 REVISION_HEADER = "X-Gpunode-Proxy"
@@ -20,25 +22,26 @@ SERVER: Json = {
 }
 NO_ADMIN = {"disabled": True, "config": {"persist": False}}
 
-
-def refusal(status: int, message: str, kind: str, headers: dict[str, list[str]]) -> Json:
-    # OpenAI's shape, so that clients show the message. Caddy would expand unescaped braces.
-    body = json.dumps({"error": {"message": message, "type": kind}})
-    return {
-        "handler": "static_response",
-        "status_code": status,
-        "headers": {"Content-Type": ["application/json"], **headers},
-        "body": re.sub(r"[{}]", r"\\\g<0>", body),
-    }
+_LISTING = "GET /v1/models"
 
 
 def demand_key(keys: list[str], revision: str) -> Json:
+    """Returns the route that refuses a request unless it has one of the keys, or the node's own."""
     challenge = {"WWW-Authenticate": ["Bearer"], REVISION_HEADER: [revision]}
-    accepted = [f"{scheme} {key}" for key in sorted(keys) for scheme in ("Bearer", "bearer")]
+    one = "|".join(re.escape(key).replace(r"\-", "-") for key in sorted(keys))
+    forms = {"Authorization": f"^(?i:bearer) +(?:{one})$", "X-Api-Key": f"^(?:{one})$"}
+    admitted = [{"header_regexp": {name: {"pattern": form}}} for name, form in forms.items()]
     return {
-        "match": [{"not": [{"header": {"Authorization": accepted}}]}],
+        "match": [{"not": [*(admitted if keys else []), gate.IS_THE_NODE]}],
         "handle": [refusal(401, "a valid API key is needed", "invalid_api_key", challenge)],
     }
+
+
+def keep_keys_out_of_the_log(document: Json) -> None:
+    """Caddy logs the headers of a request that breaks off, and would not hide `x-api-key`."""
+    dropped = {"request>headers": {"filter": "delete"}}
+    log = document.setdefault("logging", {}).setdefault("logs", {}).setdefault("default", {})
+    log["encoder"] = {"format": "filter", "wrap": {"format": "json"}, "fields": dropped}
 
 
 def _matcher(route: str) -> Json:
@@ -53,22 +56,30 @@ def _matcher(route: str) -> Json:
     return {**matcher, "method": [method]} if method else matcher
 
 
-def _forward(engine: loopback.Address, engine_key: str | None) -> Json:
-    if isinstance(engine, int):
-        dial = host = f"127.0.0.1:{engine}"
-    else:  # the socket lies in the proxy's working folder
-        dial, host = f"unix/{Path(engine).name}", "localhost"
-    headers: Json = {"set": {"Host": [host]}, "delete": ["Authorization", "Origin"]}
+def _dial(engine: loopback.Address) -> str:
+    # A socket lies in the proxy's working folder.
+    return f"127.0.0.1:{engine}" if isinstance(engine, int) else f"unix/{Path(engine).name}"
+
+
+def _forward(dial: str, engine: loopback.Address, engine_key: str | None) -> list[Json]:
+    host = _dial(engine) if isinstance(engine, int) else "localhost"
+    headers: Json = {"set": {"Host": [host]}, "delete": ["Authorization", "Origin", "X-Api-Key"]}
     if engine_key:
         headers["set"]["Authorization"] = [f"Bearer {engine_key}"]
         headers["delete"].remove("Authorization")
+    # An engine that is loading, or full, may answer 503 itself.
+    when_to_retry = {"require": {"status_code": [503]}, "set": replies.RETRY_AFTER}
     # Caddy flushes streams as they come. Setting flush_interval would also keep the engine
     # generating for a client that has left.
-    return {
+    forward = {
         "handler": "reverse_proxy",
         "upstreams": [{"dial": dial}],
-        "headers": {"request": headers},
+        "headers": {"request": headers, "response": {"delete": ["Access-Control-*"]}},
+        # An engine may close an idle connection just as it is used again, and an open one would
+        # look like a client to the liveness monitor.
+        "transport": {"protocol": "http", "keep_alive": {"enabled": False}},
     }
+    return [{"handler": "headers", "response": when_to_retry}, forward]
 
 
 def configuration(
@@ -78,17 +89,27 @@ def configuration(
     keys: list[str],
     counts_use: bool = False,
     engine_key: str | None = None,
+    *,
+    service: str = "proxy",
+    own_key: str | None = None,
+    origins: Sequence[str] = (),
+    described: Sequence[str] = (),
 ) -> tuple[str, str]:
-    """Returns the file's text and its revision, which the proxy names in each 401 that it sends."""
-    more = [*["use"] * counts_use, *filter(None, [engine_key])]
-    revision = files.fingerprint([SERVER, port, engine, routes, sorted(keys), *more])
-    forward = _forward(engine, engine_key)
-    server = {
+    """Returns the file's text and its revision, which the proxy names in each 401 that it sends.
+
+    `own_key` is the node's. `described` are the models whose `/v1/models/NAME` the engine lacks.
+    """
+    dial, key_check = _dial(engine), demand_key(keys, "")
+    listing = [_matcher(route) for route in routes if route == _LISTING]
+    lists = {"match": listing, "handle": _forward(gate.for_listing(dial), engine, engine_key)}
+    server: Json = {
         "listen": [f"127.0.0.1:{port}"],
         **SERVER,
         "routes": [
-            demand_key(keys, revision),
-            {"match": [_matcher(route) for route in routes], "handle": [forward]},
+            key_check,
+            *map(replies.model, described),
+            *([lists] if listing else []),
+            {"match": list(map(_matcher, routes)), "handle": _forward(dial, engine, engine_key)},
             {"handle": [refusal(403, "this route is not in access.routes", "forbidden", {})]},
         ],
     }
@@ -96,9 +117,23 @@ def configuration(
         "admin": NO_ADMIN,
         "apps": {"http": {"servers": {"proxy": server}}},
     }
+    keep_keys_out_of_the_log(document)
+    gate.add_to(document, service, own_key or gate.new_key())
+    server["routes"] = [*replies.cors(list(origins)), *server["routes"]]
     if counts_use:
         use.count_in(document, port)
+    revision = files.fingerprint(document)
+    key_check["handle"][0]["headers"][REVISION_HEADER] = [revision]
     return json.dumps(document, indent=1), revision
+
+
+def way_to_the_engine(document: Json) -> object:
+    """Returns where a configuration sends requests, and with which key, unless it is damaged."""
+    try:
+        forward = document["apps"]["http"]["servers"]["proxy"]["routes"][-2]["handle"][-1]
+        return forward["upstreams"], forward["headers"]["request"]["set"]
+    except (LookupError, TypeError):
+        return None
 
 
 def ports_of(document: Json) -> tuple[int, int | None]:

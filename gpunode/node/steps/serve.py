@@ -23,7 +23,8 @@ from gpunode.node.job.context import TAIL_LINES
 from gpunode.node.job.records import StepFiles
 from gpunode.node.limits import parking
 from gpunode.node.limits.folder import Folder
-from gpunode.node.serving import proxy, served
+from gpunode.node.serving import gate, proxy, served
+from gpunode.node.serving.drain import Drain
 from gpunode.node.serving.endpoint import Endpoint, ServeJob
 from gpunode.node.system.explain import first_fatal
 
@@ -52,6 +53,7 @@ def check(job: ServeJob) -> list[str]:
 
 
 def apply(job: ServeJob) -> ServeResult:
+    gate.open_abandoned(job.layout)
     endpoint = _endpoint(job, job.params)
     previous, before = job.previous_params, job.previous_result
     figures: dict[str, Figures] = before.get("tests", {}) if before else {}
@@ -66,20 +68,18 @@ def apply(job: ServeJob) -> ServeResult:
     takes_over = is_new or untested.exists() or not endpoint.manager.pid(endpoint.engine_name)
     untested.touch()
     resumed.unlink(missing_ok=True)
-    try:
-        leaving = _pause_leaving_engines(job) if takes_over else []
-        changed = endpoint.switch()
-        models = endpoint.engine.models
-        figures |= endpoint.test([m for m in models if m in changed or m["name"] not in figures])
-    except Exception as error:
-        lines = endpoint.engine_log()
-        cause = first_fatal(lines)
-        problem = f"{error}: {cause}" if cause else str(error)
-        log = getattr(error, "log", None) or lines[-TAIL_LINES:]
-        restores_later: bool = job.context.get("restores_later", False)
-        if restores_later:
-            raise StepError(problem, log) from error
-        raise StepError(f"{problem}. {_roll_back(job, endpoint)}", log) from error
+    with Drain(job) as drain:
+        try:
+            leaving = _pause_leaving_engines(job, drain) if takes_over else []
+            changed = endpoint.switch(drain)
+            models = endpoint.engine.models
+            due = [model for model in models if model in changed or model["name"] not in figures]
+            figures |= endpoint.test(due)
+        except Exception as error:
+            raise _failure(job, endpoint, drain, error) from error
+        if endpoint.engine.other_models():
+            with endpoint.engine.ledger.locked(job):
+                endpoint.engine.withdraw_other_models()
     # They must not come back with a reboot, even if this `up` never gets to its deletions.
     for name in leaving:
         for service in _services_of(name, endpoint.manager):
@@ -93,6 +93,19 @@ def apply(job: ServeJob) -> ServeResult:
     return {"tests": figures, "time": now, "replaced": replaced | dict.fromkeys(leaving, now)}
 
 
+def _failure(job: ServeJob, endpoint: Endpoint, drain: Drain, error: Exception) -> StepError:
+    """Takes the settings that failed out of service, and returns the error to raise."""
+    lines = endpoint.engine_log()
+    cause = first_fatal(lines)
+    problem = f"{error}: {cause}" if cause else str(error)
+    log = getattr(error, "log", None) or lines[-TAIL_LINES:]
+    restores_later: bool = job.context.get("restores_later", False)
+    if restores_later:
+        endpoint.manager.pause(endpoint.engine_name)  # the drain ends with this run
+        return StepError(problem, log)
+    return StepError(f"{problem}. {_roll_back(job, endpoint, drain)}", log)
+
+
 def _services_of(engine: str, manager: services.Manager) -> list[str]:
     return [name for name in (f"proxy.{engine}", f"engine.{engine}") if name in manager.names()]
 
@@ -104,36 +117,39 @@ def _leaving_engines(job: ServeJob) -> list[str]:
     return sorted(present - set(job.context["engines"]))
 
 
-def _pause_leaving_engines(job: ServeJob) -> list[str]:
+def _pause_leaving_engines(job: ServeJob, drain: Drain) -> list[str]:
     """Stops the engines that left the stack file, and returns their names.
 
     Pulumi deletes last, and until then they would hold the GPU, and perhaps our port.
     """
     manager, leaving = services.manager(job.layout), _leaving_engines(job)
     for name in leaving:
+        drain.refuse(name)
+    for name in leaving:
+        drain.wait(name)
         for service in _services_of(name, manager):
             job.note(f"stopping {service}, which left the stack file")
             manager.pause(service)
     return leaving
 
 
-def _serve_as_recorded(job: ServeJob) -> None:
+def _serve_as_recorded(job: ServeJob, drain: Drain) -> None:
     """Serves the last settings that passed, with today's keys so that revoked ones stay out."""
     assert job.previous_params
     previous = _endpoint(job, job.previous_params)
-    previous.switch(_ROLLBACK_SECONDS)
+    previous.switch(drain, _ROLLBACK_SECONDS)
     job.memory["files"] = files.checksums(previous.watched_files())
     StepFiles(job.layout, job.name).amend_memory(job.memory)
     previous.engine.withdraw_other_models()
     previous.test([])
 
 
-def _roll_back(job: ServeJob, failed: Endpoint) -> str:
+def _roll_back(job: ServeJob, failed: Endpoint, drain: Drain) -> str:
     """Goes back to what served before, and returns sentences that say how that went."""
     if job.previous_params:
         job.note("going back to the previous settings")
         try:
-            _serve_as_recorded(job)
+            _serve_as_recorded(job, drain)
             said = ["The previous settings are serving again."]
         except Exception as error:
             said = [f"The previous settings do not work either: {error}."]
@@ -155,7 +171,7 @@ def _roll_back(job: ServeJob, failed: Endpoint) -> str:
         )
         try:
             with job.exclusively(stored.name):  # several new engines may fail at once
-                _serve_as_recorded(former)
+                _serve_as_recorded(former, drain)
             said.append(f"What it was to replace is started again: {name}.")
         except Exception as error:
             said.append(f"{name}, which it was to replace, does not work either: {error}.")
@@ -163,7 +179,9 @@ def _roll_back(job: ServeJob, failed: Endpoint) -> str:
 
 
 def remove(job: ServeJob) -> None:
-    Endpoint(job, job.params).stop()
+    with Drain(job) as drain:
+        drain.wait(job.params["name"])
+        Endpoint(job, job.params).stop()
     entrances.follow(job)
 
 
@@ -182,26 +200,34 @@ def _log_mark(job: ServeJob) -> Path:
 
 
 def pause(job: ServeJob) -> PauseResult:
-    """Stops the engine. If it has failed since it joined its cluster, this returns the cause."""
+    """Drains and stops the engine, and those that it replaces, whose workers are stopped next.
+
+    If it has failed since it joined its cluster, this returns the cause.
+    """
     endpoint, mark = Endpoint(job, job.params), files.read_json(_log_mark(job))
     _log_mark(job).unlink(missing_ok=True)
     endpoint.log_start = mark.get("log_start")
     cause = first_fatal(endpoint.engine_log()) if mark else None
-    endpoint.manager.pause(endpoint.engine_name)
+    with Drain(job) as drain:
+        drain.wait(job.params["name"])
+        endpoint.manager.pause(endpoint.engine_name)
+        _pause_leaving_engines(job, drain)
     return {"cause": cause}
 
 
 def join(job: ServeJob) -> Nothing:
     """Starts a worker, which then waits for its head."""
     endpoint = _endpoint(job, job.params)
-    _pause_leaving_engines(job)
-    endpoint.switch()
+    with Drain(job) as drain:
+        _pause_leaving_engines(job, drain)
+        endpoint.switch(drain)
     files.write_json(_log_mark(job), {"log_start": endpoint.log_start})
     return {}
 
 
 def restore(job: ServeJob) -> RestoreResult:
-    return {"outcome": _roll_back(job, Endpoint(job, job.params))}
+    with Drain(job) as drain:
+        return {"outcome": _roll_back(job, Endpoint(job, job.params), drain)}
 
 
 CODE = StepCode(

@@ -21,11 +21,13 @@ from gpunode.state.host_requirements import Source, Version, origin
 
 OPENAI_ROUTES = (
     "GET /v1/models",
+    "GET /v1/models/*",
     "POST /v1/chat/completions",
     "POST /v1/completions",
     "POST /v1/embeddings",
     "POST /v1/responses",
 )
+ANTHROPIC_ROUTES = ("POST /v1/messages", "POST /v1/messages/count_tokens")
 
 LOOPBACK = "the engine stays on loopback, and engine_port sets its port"
 KEYS = "the proxy checks the keys of gpunode:clients"

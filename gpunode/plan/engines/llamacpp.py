@@ -11,6 +11,7 @@ from gpunode.common.software import llamacpp_checksums
 from gpunode.common.urls import is_archive
 from gpunode.plan.engines import builds
 from gpunode.plan.engines.base import (
+    ANTHROPIC_ROUTES,
     KEYS,
     LOOPBACK,
     OPENAI_ROUTES,
@@ -45,7 +46,7 @@ class LlamaCpp(EngineRules):
     )
     ROUTES = (
         *OPENAI_ROUTES,
-        "POST /v1/messages",
+        *ANTHROPIC_ROUTES,
         "POST /v1/rerank",
         "GET /models",
         "POST /chat/completions",

@@ -11,7 +11,14 @@ from gpunode.common.params.models import Model, source_kind
 from gpunode.common.software import ollama
 from gpunode.common.software.registries import PYPI
 from gpunode.plan.engines import builds
-from gpunode.plan.engines.base import LOOPBACK, OPENAI_ROUTES, EngineRules, Refusals, described
+from gpunode.plan.engines.base import (
+    ANTHROPIC_ROUTES,
+    LOOPBACK,
+    OPENAI_ROUTES,
+    EngineRules,
+    Refusals,
+    described,
+)
 from gpunode.plan.environment import Environment, copy_origin
 from gpunode.spec.engines import Engine, Installed
 from gpunode.spec.engines import Model as WrittenModel
@@ -33,13 +40,13 @@ class Ollama(EngineRules):
     CHANGES_THE_NEED = re.compile(r"KV_CACHE_TYPE|CONTEXT_LENGTH|UNIFIED_MEMORY")
     ROUTES = (
         *OPENAI_ROUTES,
-        "GET /v1/models/*",
-        "POST /v1/messages",
+        *ANTHROPIC_ROUTES,
         "POST /api/chat",
         "POST /api/generate",
         "POST /api/embed",
         "POST /api/embeddings",
         "POST /api/show",
+        "GET /api/ps",
         "GET /api/tags",
         "GET /api/version",
     )

@@ -11,6 +11,7 @@ from gpunode.common.software.registries import PYPI
 from gpunode.common.software.versions import numbers
 from gpunode.plan.engines import builds
 from gpunode.plan.engines.base import (
+    ANTHROPIC_ROUTES,
     KEYS,
     LOOPBACK,
     OPENAI_ROUTES,
@@ -41,7 +42,7 @@ class TorchServer(EngineRules):
     FORMAT = "folder"
     TAKES_A_SHARE = True
     USUAL_INSTALL = "auto"
-    ROUTES: ClassVar[tuple[str, ...]] = (*OPENAI_ROUTES, "POST /v1/messages", "POST /v1/rerank")
+    ROUTES: ClassVar[tuple[str, ...]] = (*OPENAI_ROUTES, *ANTHROPIC_ROUTES, "POST /v1/rerank")
     RESERVED_ARGS: ClassVar = {
         **dict.fromkeys(("--host", "--port", "--uds", "--grpc", "--grpc-mode"), LOOPBACK),
         **dict.fromkeys(("--api-key", "--admin-api-key"), KEYS),

@@ -9,7 +9,7 @@ from gpunode.common.params.models import (
     ModelsParams,
     source_kind,
 )
-from gpunode.common.params.serve import Placement, ServeParams, Tuning
+from gpunode.common.params.serve import Browsers, Placement, ServeContext, ServeParams, Tuning
 from gpunode.common.params.step import Secrets
 from gpunode.common.software.registries import CONDA, PYPI
 from gpunode.plan.engines.resolved import ResolvedEngine
@@ -65,6 +65,7 @@ def engine_steps(
     if (token := hf_token(stack, environment)) and "hf" in map(source_kind, engine.models):
         secrets["hf_token"] = token
     for_metrics = engine.rules.metrics_arguments(spec) if group.metrics else None
+    browsers: Browsers = {"cors": sorted(group.access.cors)} if group.access.cors else {}
     serving: ServeParams = {
         **software,
         **models,
@@ -76,20 +77,19 @@ def engine_steps(
         "env": dict(spec.env),
         **_tuning(spec),
         **placement,
+        **browsers,
         "port": port,
         "engine_port": engine_port,
         "routes": sorted({*engine.rules.ROUTES, *group.access.routes}),
-        "clients": sorted(stack.clients),
+        "clients": stack.node_clients,
     }
     first = [
         kinds.ENGINE.plan(software, name),
         kinds.MODELS.plan(models, name, secrets=secrets, context={"install": engine.install}),
     ]
     after = tuple(step.name for step in first)
-    return [
-        *first,
-        kinds.SERVE.plan(serving, name, after=after, context={"rollout": group.rollout.order}),
-    ]
+    context: ServeContext = {"rollout": group.rollout.order, "drain": group.rollout.drain}
+    return [*first, kinds.SERVE.plan(serving, name, after=after, context=context)]
 
 
 def _engine_sources(engine: ResolvedEngine, environment: Environment) -> Iterator[Source]:

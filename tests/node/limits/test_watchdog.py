@@ -19,6 +19,7 @@ from gpunode.node.serving import loopback, proxy
 from tests.support import assets
 from tests.support.stacks import eventually
 
+COUNT = "/v1/messages/count_tokens"
 SETTINGS = {"idle": 600, "max_uptime": 3600, "life": "vast:1", "is_rented": True}
 
 
@@ -54,7 +55,7 @@ def proxied(layout, counts_use=True):
     engine = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Engine)
     engine.paths, engine.may_end, port = [], threading.Event(), loopback.free_port()
     threading.Thread(target=engine.serve_forever, args=(0.05,), daemon=True).start()
-    routes = ["POST /chat", "GET /models", "POST /api/show"]
+    routes = ["POST /chat", "GET /models", "POST /api/show", "GET /v1/models", f"POST {COUNT}"]
     text, revision = proxy.configuration(port, engine.server_port, routes, ["k3y"], counts_use)
     files.write(path := layout.services / "proxy.llm/caddy.json", text)
     command = [assets.conda("caddy") / "bin/caddy", "run", "--config", path]
@@ -86,6 +87,8 @@ def test_only_inference_counts_as_use(layout):
             client.post("/chat", headers={"Authorization": ""}),
         ]
         assert [reply.status_code for reply in replies] == [200, 200, 403, 404, 401]
+        probes = [client.get("/v1/models"), client.get("/healthz"), client.post(COUNT)]
+        assert [reply.status_code for reply in probes] == [200] * 3
         assert loopback.status_of(engine.server_port, "/metrics") == 200
         eventually(lambda: log.read_text().count("\n") == 2)
         with client.stream("GET", "/models?slow"):
@@ -158,7 +161,9 @@ def test_a_node_whose_use_is_unseen_is_never_idle(layout, monkeypatch):
 
 def test_counting_is_switched_on_and_off_in_place():
     def document(counts_use):
-        text, revision = proxy.configuration(1, 2, ["POST /chat"], ["k3y"], counts_use)
+        text, revision = proxy.configuration(
+            1, 2, ["POST /chat"], ["k3y"], counts_use, own_key="own"
+        )
         return json.loads(text.replace(revision, ""))
 
     edited = document(False)

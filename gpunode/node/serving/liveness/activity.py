@@ -48,7 +48,7 @@ def waits_its_turn(pid: int) -> bool:
     return False
 
 
-def has_clients(ports: list[int]) -> bool:
+def connections_to(ports: list[int]) -> int:
     wanted = {f"{port:04X}" for port in ports}
     rows = map(str.split, (PROCESSES / "net/tcp").read_text().splitlines()[1:])
-    return any(row[2].rpartition(":")[2] in wanted and row[3] == _ESTABLISHED for row in rows)
+    return sum(row[2].rpartition(":")[2] in wanted and row[3] == _ESTABLISHED for row in rows)

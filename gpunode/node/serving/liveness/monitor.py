@@ -11,6 +11,7 @@ from collections.abc import Callable
 from gpunode.common import files
 from gpunode.node import services
 from gpunode.node.layout import Layout
+from gpunode.node.serving import gate
 from gpunode.node.serving.liveness.watch import Patience, Probe, Watch, probe_file
 
 PATIENCE = Patience(stopped=20, idle=120)
@@ -31,6 +32,7 @@ class Monitor:
 
     def tick(self) -> None:
         manager, former, self._watches = self._manager, self._watches, {}
+        gate.open_abandoned(manager.layout)
         for name in [] if manager.layout.parked_file.exists() else manager.names():
             settings = files.read_json(probe_file(manager, name))
             if not settings or not (pid := manager.pid(name)):
@@ -46,7 +48,9 @@ class Monitor:
 
 
 def main() -> None:
-    monitor = Monitor(services.manager(Layout.from_json(json.loads(sys.argv[1]))))
+    layout = Layout.from_json(json.loads(sys.argv[1]))
+    gate.open_abandoned(layout)  # at once, since this may be the boot after a power cut
+    monitor = Monitor(services.manager(layout))
     while True:
         time.sleep(_PAUSE)
         monitor.tick()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gpunode.common import files
 from gpunode.node.job.context import output_of
 from gpunode.node.services import Manager
-from gpunode.node.serving import loopback
+from gpunode.node.serving import gate, loopback, proxy
 from gpunode.node.serving.liveness import activity
 
 _LEAST_LOAD = 0.02  # of one core. An idle server's timers, and our probes, take less
@@ -74,6 +74,8 @@ class Watch:
         self.pid, self.probe, self.is_ready = pid, probe, False
         self._patience, self._clock = patience, clock
         self._answered_file = manager.folder(name) / "answered.json"
+        self._proxy_file = manager.folder(f"proxy.{name.partition('.')[2]}") / proxy.FILE
+        self._is_an_engine = name.startswith("engine.")
         self._has_answered = False
         self._container_pid = 0
         self._since: dict[str, float] = {}
@@ -104,6 +106,12 @@ class Watch:
         has_read = any(process.faults != before[pid].faults for pid, process in family.items())
         return used > _LEAST_LOAD * seconds or has_read or any(map(activity.waits_its_turn, family))
 
+    def _has_clients(self) -> bool:
+        """Says whether someone waits for an answer. A router that asks for the models does not."""
+        settings = files.read_json(self._proxy_file) if self._is_an_engine else {}
+        is_called_directly = activity.connections_to(self.probe.ports) > gate.listings(settings)
+        return is_called_directly or gate.answers(settings) > 0
+
     def is_stopped(self) -> bool:
         return _is_stopped(self._before)
 
@@ -121,7 +129,7 @@ class Watch:
             "stopped": is_stopped,
             "idle": is_silent and loaded and not works,
             "stalled": is_silent and not loaded and not works and not self.probe.awaits_peers,
-            "spinning": is_silent and loaded and not activity.has_clients(self.probe.ports),
+            "spinning": is_silent and loaded and not self._has_clients(),
         }
         self._since = {name: self._since.get(name, now) for name, holds in states.items() if holds}
         for name, since in self._since.items():
