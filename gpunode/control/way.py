@@ -36,7 +36,10 @@ class Way:
         self.profile, self.endpoint = profile, endpoint
         self._news = ""
         is_tls = endpoint.access == "https" and not endpoint.login
-        self.tls: ssl.SSLContext | bool = profile.tls(endpoint) if is_tls else True
+        try:
+            self.tls: ssl.SSLContext | bool = profile.tls(endpoint) if is_tls else True
+        except (ssl.SSLError, KeyError):
+            raise GpunodeError("the profile's certificates are damaged; ask for another") from None
         self._tunnel = None
         if endpoint.login:
             self._tunnel = Tunnel(endpoint.login, endpoint.port, 0, self._note).__enter__()

@@ -54,8 +54,12 @@ class Forwarder:
     def follow(self, profile: Profile) -> None:
         """Takes a new way if there is one. A former way is closed after its last answer."""
         if profile.router_on_a_node and _way_in(profile) != _way_in(self._way.profile):
-            self._former.append(self._way)
-            self._way = Way(profile, profile.router_on_a_node)
+            try:
+                way = Way(profile, profile.router_on_a_node)
+            except GpunodeError as error:
+                self._tell(error.message)
+            else:
+                self._former, self._way = [*self._former, self._way], way
         for way in [way for way in self._former if not self.running[way]]:
             self._former.remove(way)
             way.close()
@@ -100,10 +104,13 @@ class Forwarder:
             async for data in answer.content.iter_any():
                 await reply.write(data)
 
-    def _refusal(self, request: web.BaseRequest, problem: str) -> web.Response:
+    def _tell(self, problem: str) -> None:
         if problem != self._problem:
             self._problem = problem
             _log.warning("%s", problem)
+
+    def _refusal(self, request: web.BaseRequest, problem: str) -> web.Response:
+        self._tell(problem)
         refusal = Refusal(503, "router_unreachable", problem, _RETRY_SECONDS)
         return refusal_response(dialect_of(request.path, request.headers), refusal)
 

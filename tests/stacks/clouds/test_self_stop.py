@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from tests.support.consoles import IDLE, HyperstackConsole, OpenStackConsole, VastConsole
-from tests.support.stacks import LLAMACPP, answer, eventually
+from tests.support.stacks import LLAMACPP, answers_again, eventually
 
 MODEL = "/cdn/test/smol/smol-Q8_0.gguf"
 
@@ -179,16 +179,16 @@ def its_uptime_outlasts_a_reboot(story):
 
 
 def changes_made_while_it_is_parked_are_applied(story):
-    story.park()
-    assert story.console.is_parked()
-    story.steps = {"kept": "echo second >>~/kept"}
-    resumed = story.configure().up().text
+    """A tunnel that runs all the while finds the node again, on Vast.ai at another port."""
+    with story.stack.tunnel():
+        story.park()
+        assert story.console.is_parked()
+        story.steps = {"kept": "echo second >>~/kept"}
+        resumed = story.configure().up().text
+        outputs, host = story.stack.outputs(), story.console.host
+        answers_again(outputs.endpoint().url, outputs.api_key(), "smol")
     assert "smol answers" in resumed
     assert not re.search("stays (in the state|on the machine)", resumed)
-
-    outputs, host = story.stack.outputs(), story.console.host
-    with story.stack.tunnel():
-        assert "Paris" in answer(outputs.endpoint().url, outputs.api_key(), "smol")
     assert {path for _, path, _ in story.downloads.requests} <= {"/"}
     assert host.run("cat ~/kept /home/*/kept 2>/dev/null || true").split()[-1] == "second"
     assert not host.run("find /root /home -name dropped")
