@@ -18,7 +18,7 @@ from gpunode.router.parts import Parts, Source
 FINISHING_SECONDS = 120
 
 
-def _allow_many_files() -> None:
+def allow_many_files() -> None:
     """Raises the limit of open files, since each stream takes two and macOS starts with 256."""
     if sys.platform != "win32":
         import resource
@@ -71,6 +71,6 @@ def run(
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(ending.set))
         await serve(source, port, folder, announce or (lambda port: None), ending)
 
-    _allow_many_files()
+    allow_many_files()
     with contextlib.suppress(KeyboardInterrupt):
         asyncio.run(main())

@@ -165,8 +165,8 @@ def test_nothing_waits_for_a_parked_or_leaving_replica(rig):
 
 
 def test_a_replica_that_has_left_is_forgotten_until_it_is_planned_again(rig, monkeypatch):
-    monkeypatch.setattr(replica, "LEAVING_SECONDS", 0)
     engine = rig.add_engine("a", leaving=True)
+    monkeypatch.setattr(replica, "LEAVING_SECONDS", 0)
     rig.call(engine.stop())
     rig.await_state("a", "down")
     time.sleep(0.5)
