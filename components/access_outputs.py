@@ -28,7 +28,7 @@ async def _wireguard_files(
         if address and (key := await settled(pair.apply(lambda keys: keys.public))):
             endpoint = f"{in_url(address)}:{kinds.WIREGUARD.params_of(step)['port']}"
             peer = wireguard.Peer(name, key, keyring.addresses[f"node/{name}"], endpoint)
-            for client in keyring.clients_of(node.plan):
+            for client in keyring.api_keys if node.plan.runs_router else keyring.unlimited_keys:
                 peers.setdefault(client, []).append(peer)
 
     def file_of(client: str) -> pulumi.Output[str]:

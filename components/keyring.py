@@ -54,7 +54,7 @@ class Keyring:
 
     def clients_of(self, node: NodePlan) -> list[str]:
         """Names the clients that may connect to a node. One with limits reaches only the router."""
-        return list(self.api_keys if node.runs_router else self.unlimited_keys)
+        return list(self.api_keys if node.has_a_router else self.unlimited_keys)
 
     @functools.cached_property
     def tunnel_keys(self) -> dict[str, pulumi.Output[KeyPair]]:

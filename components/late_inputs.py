@@ -75,7 +75,9 @@ class LateInputs:
         return {client: later(key) for client, key in self.reach.keyring.router_keys.items()}
 
     def _router_keys(self, step: StepPlan) -> StepPlan:
-        if not self.plan.runs_router:
+        keyring = self.keyring
+        has_more = keyring and keyring.clients_of(self.plan) != list(keyring.unlimited_keys)
+        if not (self.plan.runs_router or has_more):
             return step
         secrets = kinds.BASE.secrets_of(step) | {"router_keys": self._keys_at_the_router()}
         return kinds.BASE.edited(step, secrets=secrets)

@@ -17,7 +17,7 @@ from gpunode.state.past import PastNode
 from gpunode.state.rental import Rental
 
 BASE, DRIVER, WIREGUARD = "base", "driver", "wireguard"
-LIMITS = "limits"
+LIMITS, ROUTER = "limits", "router"
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,11 @@ class NodePlan:
     is_routed: bool = False  # whether a router on another node logs in to this one
     renamed_from: str | None = None  # its group's former name
     past: PastNode | None = field(default=None, repr=False)
+
+    @property
+    def has_a_router(self) -> bool:
+        """Whether one is planned here, or has left the plan and runs until an `up` has passed."""
+        return self.runs_router or bool(self.past and ROUTER in self.past.step_names)
 
 
 def waiting_for(

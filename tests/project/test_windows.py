@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gpunode.spec import uploads
+from gpunode.plan import uploads
 from gpunode.spec.steps import Upload
 from tests.support import assets
 from tests.support.stacks import REPOSITORY

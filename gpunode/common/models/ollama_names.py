@@ -39,6 +39,12 @@ def same_name(one: str, other: str) -> bool:
     return full_name(one.lower()) == full_name(other.lower())
 
 
+def plain_name(model: str) -> str:
+    """Reduces any engine's name for a model to what its spellings share, as Ollama does."""
+    name = without_scheme(model.lower()).removeprefix(f"{_HOST}/")
+    return name.removeprefix(f"{_NAMESPACE}/").removesuffix(f":{_TAG}")
+
+
 def is_insecure(name: str) -> bool:
     """Says whether the name asks for a registry without TLS."""
     return name.startswith("http://")

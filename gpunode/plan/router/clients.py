@@ -3,14 +3,10 @@
 import datetime
 
 from gpunode.common.errors import suggestion
+from gpunode.common.models.ollama_names import plain_name
 from gpunode.plan.drafts import Draft
 from gpunode.spec.loading.problems import Problems
 from gpunode.spec.stack import Stack
-
-
-def _plain(model: str) -> str:
-    """Reduces a model's name to what the router compares."""
-    return model.lower().removesuffix(":latest")
 
 
 def _check_names(stack: Stack, problems: Problems) -> None:
@@ -27,13 +23,13 @@ def _check_names(stack: Stack, problems: Problems) -> None:
 
 def _check_models(stack: Stack, drafts: list[Draft], problems: Problems) -> None:
     served = sorted({m["name"] for d in drafts for engine in d.engines for m in engine.models})
-    known = set(map(_plain, served))
+    known = set(map(plain_name, served))
     # The models of a group without nodes are not planned, and may come back.
     has_empty = any(group.count == 0 and group.engines for group in stack.groups.values())
     report = problems.warn if has_empty or not served else problems.add
     for name, client in stack.clients.items():
         for model in client.models or ():
-            if _plain(model) not in known:
+            if plain_name(model) not in known:
                 text = f"no group serves {model}; {suggestion(model, served)}"
                 report(["clients", name, "models"], text)
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from gpunode.common import files, outlines
 from gpunode.common.params.step import Outline
+from gpunode.plan import uploads
 from gpunode.plan.drafts import drafts_of
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.agents import written_binary
 from gpunode.plan.steps.custom import script_params
-from gpunode.spec import uploads
 from gpunode.spec.agents import Agent
 from gpunode.spec.loading.load import read_stack
 from gpunode.spec.loading.problems import Problems

@@ -5,13 +5,9 @@ import math
 import random
 from collections.abc import Iterable, Mapping
 
+from gpunode.common.models.ollama_names import plain_name as plain_name
+
 MOST_LOAD = 1.25  # of the mean, above which a conversation leaves its replica
-
-
-def plain_name(model: str) -> str:
-    """Reduces a model's name to what its spellings share, as Ollama does."""
-    name = model.lower().rpartition("://")[2].removeprefix("registry.ollama.ai/")
-    return name.removeprefix("library/").removesuffix(":latest")
 
 
 def allows(routes: Iterable[str], method: str, path: str) -> bool:

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.machines.openstack import IMAGE, Project
-from tests.support.stacks import REPOSITORY, answer, eventually
+from tests.support.stacks import REPOSITORY, answer, answers_again, eventually
 
 ENGINES = {"ollama": {"model": {"hf": "test/smol"}, "device": "cpu", "context": 512}}
 NOTE = {"note": "echo made >>~/note"}
@@ -30,10 +30,12 @@ def changed(run):
     return set(run.changes) | set(run.plugin_changes)
 
 
-def serving(stack, volume_name=None, **machine):
+def serving(stack, volume_name=None, others=None, **machine):
     machine |= {"spot": True, "zone": "rig-1a", "volume_type": "fast", "usd_per_hour": 1.5}
     volume = {"size_gb": 1, "name": volume_name}
-    return stack.configure({"chat": group(machine, volume=volume, engines=ENGINES)})
+    return stack.configure(
+        {"chat": group(machine, volume=volume, engines=ENGINES), **(others or {})}
+    )
 
 
 def answering_node(stack, downloads):
@@ -50,6 +52,7 @@ def test_a_model_is_downloaded_once_for_all_of_a_nodes_servers(stack, cloud, dow
     a_renamed_stack_changes_nothing_and_shows_no_secret(stack, cloud)
     a_preempted_server_is_resumed(stack, cloud, downloads, first)
     another_flavor_keeps_the_address_and_the_volumes(stack, cloud, downloads, first)
+    a_router_on_another_server_is_let_in(stack, cloud)
     the_volume_outlives_a_destroy_and_is_adopted(stack, cloud, downloads)
 
 
@@ -83,6 +86,19 @@ def another_flavor_keeps_the_address_and_the_volumes(stack, cloud, downloads, fi
     second, [server] = answering_node(stack, downloads), cloud.servers()
     assert server["flavor"]["original_name"] == "gpu.2x"
     assert second.address == first.address and second.machine_id != first.machine_id
+
+
+def a_router_on_another_server_is_let_in(stack, cloud):
+    edge = {"edge": group({"flavor": "small"})}
+    added = serving(stack, others=edge, flavor="gpu.2x").configure(router="edge").up()
+    assert "chat-0/machine" not in added.changes and changed(stack.preview()) == set()
+    [rule] = (name for name in added.plugin_changes if "/group-chat/" in name)
+    assert "tcp/22 from " in rule and rule.endswith("/32")
+    outputs = stack.outputs()
+    with stack.running("gpunode", "router"):
+        answers_again(outputs.url, outputs.api_key(), "smol")
+    removed = serving(stack, flavor="gpu.2x").configure(router=False).up()
+    assert removed.plugin_changes[rule] == "delete"
 
 
 def the_volume_outlives_a_destroy_and_is_adopted(stack, cloud, downloads):

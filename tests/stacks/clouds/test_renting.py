@@ -106,8 +106,8 @@ def a_router_on_rented_machines_is_let_in(stack, clouds, chat):
     assert stack.up().changes["chat-0/machine"] == "update"
     assert ssh_sources(vm) == admitted
 
-    moved = stack.configure({"chat": chat, "far": group("vast")}, router="far").up()
-    assert "the public address of far-0 is not known" in moved.text
+    moved = stack.configure(groups | {"edge": group("vast", DISPOSABLE)}).up()
+    assert "the public address of edge-0 is not known" in moved.text
     assert ssh_sources(vm) == operator
     answers_through_the_router(stack)  # the simulator opens a port to all, or to nobody
 
