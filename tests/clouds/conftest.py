@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from dynamic_providers._shared import draining
 from dynamic_providers._shared.resource_log import ResourceLog
 from gpunode import clouds
 from gpunode.clouds import pace
@@ -47,6 +48,16 @@ def said(monkeypatch):
         ResourceLog, "_log", lambda row, severity, text, ephemeral: lines.append(text)
     )
     return lines
+
+
+@pytest.fixture(autouse=True)
+def drained(monkeypatch):
+    """The address of each machine that was to be drained. Nothing of ours is there to log in to."""
+    addresses = []
+    monkeypatch.setattr(
+        draining, "rented_machine", lambda login, _: addresses.append(login.address)
+    )
+    return addresses
 
 
 def _simulated(kind, clock, monkeypatch):
