@@ -169,5 +169,6 @@ def run(
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(ending.set))
         await serve(first, later, port, announce, ending)
 
+    server.allow_many_files()
     with contextlib.suppress(KeyboardInterrupt):
         asyncio.run(main())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -125,6 +126,20 @@ def test_it_is_not_open_while_a_stranger_has_its_port(pinned, server, line, echo
                 eventually(lambda: f"cannot listen on port {port}" in (tunnel.problem or ""))
                 assert not tunnel.is_open
         assert tunnel.wait(30) and echoes(tunnel.local_port)
+
+
+def test_a_low_limit_of_open_files_turns_no_stream_away(pinned, echo):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+        try:
+            port = stack.enter_context(opened(pinned(), echo.port)).local_port
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for _ in range(300):
+            stream = stack.enter_context(socket.create_connection(("127.0.0.1", port), 20))
+            stream.sendall(b"x")
+            assert stream.recv(1) == b"x"
 
 
 def test_each_failure_is_told_with_its_fix(pinned, server, tmp_path):

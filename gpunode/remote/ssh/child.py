@@ -13,8 +13,10 @@ from pathlib import Path
 from gpunode.remote.ssh.windows_job import Job
 
 # A second process waits for the end of a pipe that we alone hold. It then removes the key's folder
-# and ends its process group, which has ssh and those for the jump hosts.
+# and ends its process group, which has ssh and those for the jump hosts. Each stream takes
+# one of ssh's open files, of which macOS starts with 256.
 _GUARDED = """\
+{ [ "$(ulimit -n)" -ge 10240 ] || ulimit -S -n 10240 || ulimit -S -n "$(ulimit -Hn)"; } 2>/dev/null
 exec 3<&0 </dev/null
 (trap '' HUP INT TERM; read -r _ <&3; rm -rf -- "$0"; kill -s KILL 0) >/dev/null 2>&1 &
 exec "$@" 3<&-
