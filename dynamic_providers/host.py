@@ -212,11 +212,13 @@ class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
             known = olds if olds and olds["machine"] == news["machine"] else no_host()
             kept, facts = known["connection"], known["facts"]
             return {**news, "connection": kept, "facts": facts, "problem": "", "parked": True}
-        outputs = _admit(olds, news)
-        connection = load(Connection, outputs["connection"])
+        with draining.with_its_cluster(is_parked and bool(_needs(news).in_cluster)):
+            outputs = _admit(olds, news)
+            connection = load(Connection, outputs["connection"])
+            if is_parked:
+                draining.owned_host(connection, ResourceLog(news))
         node = pool.client(connection)
         if is_parked:
-            draining.owned_host(connection, ResourceLog(news))
             node.park()
         elif phase.is_parked or _was_resumed(olds, news) or node.is_parked():
             resuming.catch_up(connection, news["context"]["steps"], ResourceLog(news))

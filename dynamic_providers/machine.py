@@ -156,7 +156,8 @@ def _next_phase(olds: MachineProperties, news: MachineInputs) -> Phase:
 def _drain(olds: MachineProperties) -> None:
     """Its steps go with the machine, so nothing else would wait for the running answers."""
     if olds["instance"] and olds["host_key"] and not Phase.of(olds).is_parked:
-        draining.rented_machine(_login(olds, _endpoint(olds)), ResourceLog(olds))
+        with draining.with_its_cluster(rental_of(olds).in_cluster):
+            draining.rented_machine(_login(olds, _endpoint(olds)), ResourceLog(olds))
 
 
 def _park(olds: MachineProperties, news: MachineInputs) -> MachineProperties:

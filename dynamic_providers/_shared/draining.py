@@ -5,8 +5,8 @@ A node that cannot be reached is not drained, and holds nothing up.
 
 import contextlib
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
 
 from dynamic_providers._shared.resource_log import ResourceLog
@@ -17,6 +17,27 @@ if TYPE_CHECKING:
     from gpunode.remote.session import Session
 
 _LOGIN_SECONDS = 10  # a rented machine bills meanwhile
+
+_members: list[Future[None]] = []
+
+
+@contextlib.contextmanager
+def with_its_cluster(is_a_member: bool) -> Iterator[None]:
+    """Ends once every cluster's node that is in such a block has come to the end of its own.
+
+    Only the head has answers to wait for, and those need its workers. Pulumi parks or deletes them
+    all at the same time.
+    """
+    if not is_a_member:
+        yield
+        return
+    own: Future[None] = Future()
+    _members.append(own)
+    try:
+        yield
+    finally:
+        own.set_result(None)
+    wait(list(_members))
 
 
 def _reporter(row: ResourceLog) -> Callable[[str, str], None]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpunode.common import Json, files
 from gpunode.node.limits import use
 from gpunode.node.serving import gate, loopback, replies
-from gpunode.node.serving.replies import refusal as refusal
+from gpunode.node.serving.replies import refusal
 
 FILE = "caddy.json"  # in the service's folder
 REVISION_HEADER = "X-Gpunode-Proxy"

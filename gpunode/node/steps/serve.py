@@ -200,7 +200,7 @@ def _log_mark(job: ServeJob) -> Path:
 
 
 def pause(job: ServeJob) -> PauseResult:
-    """Drains and stops the engine, and those that it replaces, whose workers are stopped next.
+    """Drains and stops the engine. A head also does so for the engines that it replaces.
 
     If it has failed since it joined its cluster, this returns the cause.
     """
@@ -211,7 +211,8 @@ def pause(job: ServeJob) -> PauseResult:
     with Drain(job) as drain:
         drain.wait(job.params["name"])
         endpoint.manager.pause(endpoint.engine_name)
-        _pause_leaving_engines(job, drain)
+        if not endpoint.is_worker:  # one that leaves the cluster may have engines of its own now
+            _pause_leaving_engines(job, drain)
     return {"cause": cause}
 
 

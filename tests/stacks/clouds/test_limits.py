@@ -1,8 +1,10 @@
 """Parking and resuming through the real engine, on rented, owned and local nodes."""
 
 import contextlib
+import json
 import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -124,7 +126,7 @@ def test_owned_hosts_stop_their_services_and_a_cluster_idles_as_one(stack, hosts
     engine = {"model": gpus.add_model(downloads, "test/big")}
     engine["install"] = {"path": "/usr/local/bin/vllm"}
     group = {"machine": hosts.machine(a=head, b=worker), "engines": {"vllm": engine}}
-    group |= {"cluster": True, "limits": {"idle": f"{2 * IDLE}s"}}
+    group |= {"cluster": True, "limits": {"idle": f"{2 * IDLE}s"}, "access": {"port": 7100}}
 
     def serves(host):
         return host.succeeds("systemctl is-active gpunode-engine.vllm")
@@ -156,7 +158,19 @@ def test_owned_hosts_stop_their_services_and_a_cluster_idles_as_one(stack, hosts
     with in_use():
         assert "test/big answers" in stack.up().text
         assert worker.succeeds("systemctl is-enabled gpunode-engine.vllm")
-        stack.configure({"big": group | {"state": "parked"}}).up()
+        # The head has an answer to finish, for which it needs its worker.
+        held = {"model": "test/big", "messages": [], "stream": True, "until": "/opt/go"}
+        url = "127.0.0.1:7100"
+        command = f"curl -sN -H 'x-api-key: {stack.outputs().api_key()}' -o /opt/answer"
+        head.run(f"systemd-run {command} --json '{json.dumps(held)}' {url}/v1/chat/completions")
+        eventually(lambda: head.succeeds("test -s /opt/answer"))
+        with ThreadPoolExecutor(1) as thread:
+            parking = thread.submit(stack.configure({"big": group | {"state": "parked"}}).up)
+            eventually(lambda: not head.succeeds(f"curl -sf {url}/healthz"))
+            assert serves(worker)
+            head.run("touch /opt/go")
+            parking.result()
+        assert "[DONE]" in head.run("cat /opt/answer")
     assert not serves(head) and stack.outputs().endpoint().url is None
     stack.destroy()
     assert not head.succeeds("pgrep -f 'limits[.]watchdog' || ls /opt/gpunode")
