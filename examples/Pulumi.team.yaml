@@ -6,7 +6,7 @@ config:
   gpunode:clients:
     ann@example.com: {}
     ben@example.com: {tokens_per_day: 2000000}
-    ci: {requests_per_minute: 60, concurrent: 4, models: [coder], expires: 2030-01-01}
+    ci: {requests_per_minute: 60, concurrent: 4, models: [coder], expires: "2030-01-01"}
   gpunode:allow_from: [203.0.113.0/24]
   gpunode:groups:
     edge:
