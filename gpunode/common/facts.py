@@ -149,11 +149,11 @@ class InnerSsh(TypedDict):
     tunnel_user: str
 
 
-class _ForTheRouter(TypedDict, total=False):
+class ForTheRouter(TypedDict, total=False):
     inner: InnerSsh  # on the node that runs the router, and on those that it logs in to
 
 
-class HostSummary(HardwareSummary, _ForTheRouter):
+class HostSummary(HardwareSummary, ForTheRouter):
     """What the state keeps of a host's facts, as the output `facts` of its Host resource."""
 
     hostname: str

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpunode.common.facts import Hardware, HardwareSummary, HostSummary, InnerSsh
+from gpunode.common.facts import ForTheRouter, Hardware, HardwareSummary, HostSummary, InnerSsh
 from gpunode.common.host import LayoutRecord, Owner
 from gpunode.common.protocol import FactsArgs
 from gpunode.common.software import registries
@@ -43,6 +43,7 @@ class Report:
     """What the preflight found, and the connection by which the node is reached from now on."""
 
     connection: Connection
+    for_router: ForTheRouter = {"inner": _inner_ssh(link, privileged)} if needs.inner_ssh else {}
     summary: HostSummary
     findings: list[Finding]
 
@@ -226,7 +227,6 @@ def examine(
         "ssh": {"port": hop.port, "user": hop.user, "host_key": link.host_keys[-1]},
         **_summarized(facts),
         "operator": operator,
+        **for_router,
     }
-    if needs.inner_ssh:
-        summary["inner"] = _inner_ssh(link, privileged)
     return Report(connection, summary, judge(situation))
