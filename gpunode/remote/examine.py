@@ -43,7 +43,6 @@ class Report:
     """What the preflight found, and the connection by which the node is reached from now on."""
 
     connection: Connection
-    for_router: ForTheRouter = {"inner": _inner_ssh(link, privileged)} if needs.inner_ssh else {}
     summary: HostSummary
     findings: list[Finding]
 
@@ -221,6 +220,7 @@ def examine(
         is_node=is_node,
     )
     hop = link.hops[-1]
+    for_router: ForTheRouter = {"inner": _inner_ssh(link, privileged)} if needs.inner_ssh else {}
     summary: HostSummary = {
         "hostname": facts["hostname"],
         "address": hop.host,
