@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypedDict, TypeVar, cast
 
+from gpunode.common import spending
 from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.common.params.gateway import GatewayParams
 from gpunode.common.params.router import ROUTER_CLIENT, ClientLimits
@@ -62,6 +63,7 @@ class Node:
     name: str
     urn: str
     group: str = ""
+    first_name: str = ""  # before any rename of its group
     planned: list[str] = field(default_factory=list)  # its steps, as of the last `up`
     planned_ports: dict[str, int] = field(default_factory=dict)  # of its tunnels, by engine
     metrics_port: int | None = None
@@ -73,6 +75,15 @@ class Node:
     phase: Phase = Phase.RUNNING  # as of the last `up` or `refresh`
     steps: dict[str, StepProperties] = field(default_factory=dict, repr=False)  # that succeeded
     changed: float = 0  # when an `up` last changed its machine or its limits, as `time.time()`
+
+    @property
+    def pending(self) -> list[str]:
+        """Names the steps that the last `up` planned, and that have not run as planned."""
+        return [n for n in self.planned if n not in self.steps or self.steps[n].get("pending")]
+
+    @property
+    def prices(self) -> spending.Prices:
+        return (self.machine and self.machine.get("prices")) or spending.FREE
 
     @property
     def parked_text(self) -> str:
@@ -212,6 +223,7 @@ class State:
             name,
             urn,
             outputs.get("group", ""),
+            outputs.get("first_name") or name,
             outputs.get("steps", []),
             outputs.get("local_ports", {}),
             outputs.get("metrics_port"),

@@ -7,9 +7,11 @@ is what a single run of Pulumi may do to it. A node is in one `Phase`, which eac
 import enum
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NotRequired, Self, TypedDict
+from typing import Literal, NotRequired, Self, TypedDict, cast
 
 from pydantic import BaseModel, ConfigDict
+
+from gpunode.common.spending import Budget
 
 RESUME_VARIABLE = "GPUNODE_RESUME"  # `gpunode resume` names the nodes to wake in it
 
@@ -32,6 +34,9 @@ class Policy(BaseModel):
     keeps_address: bool = False
     idle: float | None = None
     max_uptime: float | None = None
+    hours_per_day: float | None = None
+    usd_per_month: float | None = None
+    is_scaled: bool = False  # by a router; `idle` is then set too
     then: Literal["park", "destroy"] = "park"
     enforced_by: Literal["node", "watch"] = "node"
     loss: str = ""  # what parking wipes
@@ -42,8 +47,17 @@ class Policy(BaseModel):
         return {name: seconds for name, seconds in both.items() if seconds}
 
     @property
+    def budget(self) -> Budget:
+        both = {"hours_per_day": self.hours_per_day, "usd_per_month": self.usd_per_month}
+        return cast(Budget, {name: most for name, most in both.items() if most})
+
+    @property
+    def has_watchdog(self) -> bool:
+        return bool(self.limits or self.budget)
+
+    @property
     def is_planned(self) -> bool:
-        return self.is_wanted or (bool(self.limits) and self.then == "park")
+        return self.is_wanted or (self.has_watchdog and self.then == "park")
 
     @property
     def waits_when_gone(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal, TypedDict
 
 from gpunode.common.host import Mirror
 from gpunode.common.params.step import Context
+from gpunode.common.spending import Budget, Interval, Prices
 
 Enforcer = Literal["node", "watch"]
 
@@ -20,8 +21,11 @@ class WatchdogPeers(TypedDict, total=False):
 
 
 class _Optional(TypedDict, total=False):
-    idle: float  # in seconds; this or `max_uptime` is set
+    idle: float  # in seconds; this, `max_uptime` or `budget` is set
     max_uptime: float
+    budget: Budget
+    router_port: int  # on loopback, if a router asks the watchdog; see `gpunode.common.leases`
+    is_scaled: bool  # whether that router may also park and resume the node
     mirror: Mirror  # only the proxy, through which the watchdog calls its cloud
     peers: WatchdogPeers  # late
 
@@ -37,6 +41,8 @@ class LimitsContext(Context, total=False):
     cloud: Mapping[str, object]  # late: where a rented machine is; only the operator reads it
     wakes: bool  # late: whether `up` resumes a parked host of the user's own
     life: str  # for one run: it names the machine, and changes with each resume
+    prices: Prices  # for one run: those of its machine
+    intervals: list[Interval]  # for one run: the node's, also on its former machines
 
 
 class LimitsMemory(TypedDict, total=False):

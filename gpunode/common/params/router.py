@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypedDict
 
+from gpunode.common.params.pools import Pool
 from gpunode.common.params.step import Secrets
 
 # The router is one more client of each node. No name in a stack file starts like this one.
@@ -60,7 +61,11 @@ class TableClient(TypedDict):
     limits: ClientLimits
 
 
-class Table(TypedDict):
+class _TableOptions(TypedDict, total=False):
+    pools: list[Pool]
+
+
+class Table(_TableOptions):
     """Holds all that a router knows. On a node it is a file, and so a stored format."""
 
     format: int
@@ -73,7 +78,11 @@ class Table(TypedDict):
     hold: float  # in seconds
 
 
-class RouterParams(TypedDict):
+class _RouterOptions(TypedDict, total=False):
+    pools: list[Pool]  # late; as in the table, but without private keys and clouds' credentials
+
+
+class RouterParams(_RouterOptions):
     port: int  # on loopback
     code: str  # a fingerprint of the router's code and dependencies
     hold: float

@@ -28,6 +28,7 @@ from gpunode.node.serving import served
 from gpunode.node.system import accounts
 
 NAME = "router"  # of the service, of its step, and of the table's lock
+_NEEDED = Table.__annotations__.keys() - {"pools"}
 
 
 def path(layout: Layout) -> Path:
@@ -37,7 +38,7 @@ def path(layout: Layout) -> Path:
 def read(layout: Layout) -> Table | None:
     """Returns the table, unless it is missing or damaged."""
     found = files.read_json(path(layout))
-    return cast(Table, found) if found.keys() >= Table.__annotations__.keys() else None
+    return cast(Table, found) if found.keys() >= _NEEDED else None
 
 
 def write(layout: Layout, table: Table) -> None:

@@ -4,6 +4,7 @@ from typing import NotRequired, TypedDict
 
 from gpunode.common import Json
 from gpunode.common.host import Owner
+from gpunode.common.spending import Prices
 from gpunode.spec.providers.rented import KeyValue
 from gpunode.state.host_requirements import HostRequirements
 from gpunode.state.parking import Flags
@@ -84,6 +85,7 @@ class MachineOutputs(TypedDict):
     generation: int
     device: str  # of its volume
     usd_per_hour: float
+    prices: NotRequired[Prices | None]  # whatever its state is
 
 
 class MachineProperties(MachineInputs, MachineOutputs):

@@ -2,6 +2,7 @@
 
 from typing import NotRequired
 
+from gpunode.common.params.pools import Scale
 from gpunode.common.params.router import ClientLimits
 from gpunode.state.resources.base import Inputs
 
@@ -12,3 +13,4 @@ class RouterProperties(Inputs):
     hold: float
     cors: list[str]
     clients: dict[str, ClientLimits]  # all of the stack file's, with or without limits
+    scales: NotRequired[dict[str, Scale] | None]  # by group

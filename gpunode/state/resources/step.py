@@ -66,6 +66,7 @@ class StepInputs(Inputs, LoneStep):
 
 class StepProperties(StepInputs):
     result: Mapping[str, object]  # of its kind's type; empty if it has never run
+    pending: NotRequired[bool | None]  # it changed while its node was parked, and has not run since
 
 
 def workers_of(step: StepInputs) -> dict[str, StoredWorker]:

@@ -1,0 +1,50 @@
+"""Tells a router to leave nodes alone. Each pause is a file in the router's folder.
+
+It is a file so that it holds for a router that is down, or that starts only later.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+from typing import TypedDict
+
+from gpunode.common import files
+
+FOLDER = "pauses"
+ALL_NODES = "*"
+
+
+class Pause(TypedDict):
+    name: str  # a later pause of this name takes its place
+    node: str  # its first name, or `ALL_NODES`
+    reason: str  # a clause for waiting clients, such as "pulumi up is running"
+    seconds: float | None  # None lasts until it is lifted, and 0 lifts it
+
+
+def by_park(first_name: str, is_lifted: bool = False) -> Pause:
+    """Returns the pause that `gpunode park` sets, and that `gpunode resume` lifts."""
+    reason = "it was parked by hand, until gpunode resume"
+    seconds = 0 if is_lifted else None
+    return {"name": f"park/{first_name}", "node": first_name, "reason": reason, "seconds": seconds}
+
+
+def put(router_folder: Path, pause: Pause) -> None:
+    """Sets, renews or lifts a pause. Root may write it, and the router's own user must read it."""
+    path = router_folder / FOLDER / f"{files.fingerprint(pause['name'])}.json"
+    if (seconds := pause["seconds"]) == 0:
+        path.unlink(missing_ok=True)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    until = None if seconds is None else time.time() + seconds
+    files.write(
+        path, json.dumps({"node": pause["node"], "reason": pause["reason"], "until": until})
+    )
+
+
+def in_force(router_folder: Path) -> dict[str, str]:
+    """Returns the reason for each node that is paused, and under `ALL_NODES` that for all."""
+    stored = (files.read_json(path) for path in (router_folder / FOLDER).glob("*.json"))
+    now = time.time()
+    return {one["node"]: one["reason"] for one in stored if one and (one["until"] or now) >= now}
