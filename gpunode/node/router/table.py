@@ -88,11 +88,13 @@ def build(params: RouterParams, secrets: RouterSecrets, answering: Iterable[Repl
     }
 
 
-def admit_only(job: Job, keys: Mapping[str, str]) -> bool:
+def admit_only(
+    job: Job, keys: Mapping[str, str], planned: Mapping[str, ClientLimits] | None = None
+) -> bool:
     """Gives the clients today's keys and takes the others out. Says whether that was a change.
 
-    A new client must wait for the router's own step, which alone knows its limits. One that comes
-    back need not, since that step may then see no reason to run.
+    `planned` has each client's limits, so that a new one need not wait for the router's own step.
+    There are none once the router has left the stack file.
     """
     layout, stored = job.layout, StepFiles(job.layout, NAME)
     with job.exclusively(NAME):
@@ -100,6 +102,7 @@ def admit_only(job: Job, keys: Mapping[str, str]) -> bool:
             return False
         limits = dict(recorded["clients"]) if (recorded := served.router(layout)) else {}
         limits |= {name: client["limits"] for name, client in before["clients"].items()}
+        limits |= planned or {}
         table = before.copy()
         table["clients"] = _clients(limits, keys)
         table["node_key"] = keys.get(ROUTER_CLIENT, before["node_key"])
