@@ -86,7 +86,7 @@ class Fleet(pulumi.ComponentResource):
             node.name: GpuNode(
                 node,
                 fleet_context,
-                keyring.node_keys,
+                keyring.node_keys(node),
                 inside,
                 clusters.get(node.group),
                 keyring,

@@ -43,7 +43,7 @@ class Keyring:
         self.api_keys = api_keys  # every client's
         self.unlimited_keys = {client: api_keys[client] for client in plan.node_clients}
         own = {ROUTER_CLIENT: router_key} if router_key is not None else {}
-        self.node_keys = self.unlimited_keys | own  # those that the engines' proxies admit
+        self._routers_own = own
         self.router_keys = {**api_keys, **own}
         self.authority_certificate: pulumi.Input[str] = ""  # until one is needed
 
@@ -54,7 +54,17 @@ class Keyring:
 
     def clients_of(self, node: NodePlan) -> list[str]:
         """Names the clients that may connect to a node. One with limits reaches only the router."""
-        return list(self.api_keys if node.has_a_router else self.unlimited_keys)
+        return list(
+            self.api_keys if node.has_a_router and not node.scale else self.at_engines(node)
+        )
+
+    def at_engines(self, node: NodePlan) -> dict[str, pulumi.Output[str]]:
+        """Returns the keys of the clients that a node's engines admit. A pool's admit none."""
+        return {} if node.scale else self.unlimited_keys
+
+    def node_keys(self, node: NodePlan) -> dict[str, pulumi.Output[str]]:
+        """Returns all keys that a node's proxies admit, which includes the router's."""
+        return self.at_engines(node) | self._routers_own
 
     @functools.cached_property
     def tunnel_keys(self) -> dict[str, pulumi.Output[KeyPair]]:

@@ -76,7 +76,7 @@ class LateInputs:
 
     def _router_keys(self, step: StepPlan) -> StepPlan:
         keyring = self.keyring
-        has_more = keyring and keyring.clients_of(self.plan) != list(keyring.unlimited_keys)
+        has_more = keyring and keyring.clients_of(self.plan) != list(keyring.at_engines(self.plan))
         if not (self.plan.runs_router or has_more):
             return step
         secrets = kinds.BASE.secrets_of(step) | {"router_keys": self._keys_at_the_router()}
@@ -218,7 +218,7 @@ class LateInputs:
             root=self.host.connection.apply(lambda c: c["layout"]["root"] if c else ""),
             address=self.reach.address,
             engines={name: self._engine_on_node(name) for name in self.plan.endpoints},
-            api_keys=dict(self.keyring.unlimited_keys) if self.keyring else {},
+            api_keys=self.keyring.at_engines(self.plan) if self.keyring else {},
         ).apply(fill)
 
     def _agent_settings(self, step: StepPlan) -> StepPlan:

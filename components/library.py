@@ -16,7 +16,7 @@ from gpunode.plan.nodes import NodePlan
 @plainly()
 def plan_nodes(group: str, keys: Mapping[str, Any], nodes: Sequence[str]) -> dict[str, NodePlan]:
     """`keys` are a group's, without `machine`. The stack file's other `gpunode:` keys count."""
-    for key in keys.keys() & {"machine", "limits", "state"}:  # parking would stop no bill
+    for key in keys.keys() & {"machine", "limits", "scale", "state"}:  # parking would stop no bill
         raise GpunodeError(f"{group}: the machines are the program's own; remove the key {key}")
     # They are planned as hosts that exist. Provisioning takes the login from the Machine.
     machine = {"provider": "ssh", "hosts": {node: f"{node}.invalid" for node in nodes}}

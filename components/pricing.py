@@ -27,7 +27,7 @@ class Pricing:
         )
 
     async def _estimate(self, token: pulumi.Output[str]) -> dict[str, float]:
-        if not self._all_rentals and not any(node.parking.limits for node in self._nodes):
+        if not self._all_rentals and not any(node.parking.has_watchdog for node in self._nodes):
             return {}
         from gpunode import clouds
         from gpunode.clouds.pricing.cost_summary import cost_summary

@@ -9,7 +9,7 @@ from gpunode.state.resources.router import RouterProperties
 
 
 class RouterLifecycle(Record[RouterProperties]):
-    COMPARED = ("node", "local_port", "hold", "cors", "clients")
+    COMPARED = ("node", "local_port", "hold", "cors", "clients", "scales")
 
 
 LIFECYCLE = RouterLifecycle()
@@ -27,4 +27,6 @@ class Router(StoredResource, module="gpunode", name="Router"):
             "cors": plan.cors,
             "clients": plan.clients,
         }
+        if plan.scales:
+            inputs["scales"] = plan.scales
         super().__init__(LIFECYCLE, name, inputs, opts)

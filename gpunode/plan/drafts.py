@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gpunode.common.params.pools import Scale
 from gpunode.plan.cluster import ClusterPlan, plan_cluster
 from gpunode.plan.engines.resolved import ResolvedEngine, resolve_engine
 from gpunode.plan.environment import Environment
@@ -16,7 +17,7 @@ from gpunode.spec.stack import Group, Stack
 from gpunode.state.past import PastNode
 
 GATEWAY = "_gateway"  # among the ports, where no engine can have this name
-ROUTER = "_router"  # likewise
+ROUTER, WATCHDOG = "_router", "_watchdog"  # likewise
 
 
 def natural_order(name: str) -> list[str]:
@@ -40,6 +41,8 @@ class Draft:
     past: PastNode | None = None
     runs_router: bool = False
     is_routed: bool = False  # whether a router on another node logs in to this one
+    is_followed: bool = False  # whether a router asks its watchdog, for `scale` or a budget
+    scale: Scale | None = None
 
     def is_a_worker(self, engine: str) -> bool:
         """Says whether the node serves this engine for a cluster's head, without an endpoint."""
@@ -73,6 +76,11 @@ class Draft:
     @property
     def has_gateway(self) -> bool:
         return self.group.metrics or (self.is_exposed and bool(self.served or self.runs_router))
+
+    @property
+    def watchdog_port(self) -> int | None:
+        """The port on the node's loopback at which a router asks its watchdog."""
+        return self.ports.get((WATCHDOG, "port"))
 
     def proxy_port(self, name: str) -> int:
         """Returns the port on the node of an engine's proxy, of `GATEWAY` or of `ROUTER`."""
@@ -148,13 +156,14 @@ def assign_ports(
 ) -> int:
     """Fills in each draft's ports, and returns the port that a router would have on this machine.
 
-    Written ones come first, so no derived one takes theirs. The router's come last, so that a new
-    router moves no other.
+    Written ones come first, so no derived one takes theirs. The router's and the watchdogs' come
+    last, so that a new router, `scale` or budget moves no other.
     """
     here, salt = Ports(), f"{environment.project}/{environment.stack}"
     if router_port:
         here.reserve(router_port, "gpunode:router.port")
     routers: list[tuple[Draft, Ports]] = []
+    watchdogs: list[tuple[Draft, Ports]] = []
     waiting: list[tuple[Draft, str, str, Ports]] = []
     gateways: list[tuple[Draft, str, str, Ports]] = []
     counted: dict[str, int] = {}
@@ -165,6 +174,8 @@ def assign_ports(
             problems.add([*draft.path, "access"], "on local, port is local_port; keep one")
         if draft.runs_router:
             routers.append((draft, there))
+        if draft.is_followed:
+            watchdogs.append((draft, there))
         if draft.has_gateway:
             gateways.append((draft, GATEWAY, "local_port", here))
             gateways += [] if draft.is_local else [(draft, GATEWAY, "port", there)]
@@ -200,4 +211,7 @@ def assign_ports(
     router_port = router_port or here.derive(f"{ROUTER}/local_port", salt)
     for draft, there in routers:
         draft.ports[ROUTER, "port"] = router_port if there is here else there.derive(ROUTER)
+    for draft, there in watchdogs:
+        scope = f"{salt}/{draft.first_name}" if there is here else ""
+        draft.ports[WATCHDOG, "port"] = there.derive(WATCHDOG, scope)
     return router_port

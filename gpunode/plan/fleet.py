@@ -13,7 +13,7 @@ from gpunode.plan.node import plan_node
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.renames import follow_renames
 from gpunode.plan.renting import allowed_sources, refuse_clashes
-from gpunode.plan.router import clients, placement
+from gpunode.plan.router import clients, placement, pools
 from gpunode.plan.steps import access, kinds
 from gpunode.plan.steps.concealing import concealed
 from gpunode.plan.steps.serving import hf_token
@@ -104,9 +104,11 @@ def plan_fleet(
     if len(drafts) > MOST_NODES:
         problems.add(["groups"], f"has {len(drafts)} nodes; split it into stacks of {MOST_NODES}")
         problems.raise_if_any()
+    is_whole = not problems.has_errors
     placement.place(stack, drafts, problems)
     if with_router:
         clients.check(stack, drafts, problems)
+    pools.plan(stack, drafts, is_whole, problems)
     refuse_doubles(drafts, problems)
     follow_renames(drafts, environment.past, problems)
     written_port = stack.router.port if stack.router else None

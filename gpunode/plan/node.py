@@ -26,7 +26,6 @@ from gpunode.plan.steps.protection import protected
 from gpunode.plan.steps.serving import download_sources, engine_steps
 from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.loading.problems import Problems
-from gpunode.spec.providers.rented import RentedMachine
 from gpunode.spec.stack import Stack
 from gpunode.state.host_requirements import HostRequirements, Load
 from gpunode.state.login import Login
@@ -72,6 +71,7 @@ def _needs(
     has_caddy = bool(engines) or draft.has_gateway
     has_services = has_caddy or bool(group.agents) or draft.runs_router
     ports = [port for engine in engines for port in _ports(draft, engine.name)]
+    ports += [*access.gateway_ports(draft), *access.router_ports(draft)]
     sources = download_sources(engines, stack, environment, has_caddy, has_services)
     return HostRequirements(
         **found,
@@ -85,7 +85,7 @@ def _needs(
         adapters=sorted({adapter for adapters in fabrics.values() for adapter in adapters}),
         discovery=discovery.model_dump(exclude={"nvidia_smi"}, exclude_defaults=True),
         nvidia_smi=discovery.nvidia_smi,
-        ports=sorted([*ports, *access.gateway_ports(draft), *access.router_ports(draft)]),
+        ports=sorted(ports),
         models_dir=group.models_dir,
         sources=sources + router.sources(draft),
         start_at_boot=has_services and not draft.is_local,
@@ -118,7 +118,7 @@ def _steps(
 ) -> list[StepPlan]:
     """Returns all steps of the node, each after those that it waits for."""
     group, proxy = draft.group, context.proxy_settings(stack)
-    steps = [base.step(draft, needs, proxy)]
+    steps = [base.step(draft, needs, proxy, stack)]
     for engine in draft.engines:
         name = engine.name
         placement = gpu_needs.placement(
@@ -135,8 +135,7 @@ def _steps(
         steps = waiting_for(
             gpu_needs.driver_step(draft.engines, needs.requirements, group, stack), steps
         )
-    is_rented = isinstance(group.machine, RentedMachine)
-    steps = with_limits(steps, parking, is_rented, {"mirror": proxy} if proxy else {})
+    steps = with_limits(steps, draft, parking, {"mirror": proxy} if proxy else {})
     shared = context.shared_context(draft, needs.nvidia_smi, stack, environment)
     return [dataclasses.replace(step, context=shared | step.context) for step in steps]
 
@@ -191,4 +190,6 @@ def plan_node(draft: Draft, stack: Stack, environment: Environment, problems: Pr
         agents=its_agents,
         runs_router=draft.runs_router,
         is_routed=draft.is_routed,
+        scale=draft.scale,
+        router_port=draft.watchdog_port,
     )

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
+from gpunode.common.params.pools import Scale
 from gpunode.models.query import Query
 from gpunode.plan.cluster import ClusterPlan
 from gpunode.plan.steps.step import StepPlan
@@ -114,6 +115,8 @@ class NodePlan:
     agents: dict[str, AgentPlan] = field(default_factory=dict)
     runs_router: bool = False
     is_routed: bool = False  # whether a router on another node logs in to this one
+    scale: Scale | None = None  # its group's
+    router_port: int | None = None  # its watchdog's, if a router asks that
     renamed_from: str | None = None  # its group's former name
     past: PastNode | None = field(default=None, repr=False)
 

@@ -44,6 +44,7 @@ class Node(_Shape):
     provider: str
     machine_id: str | None = None
     status: Literal["ready", "parked", "failed"]
+    scaled: bool = False  # the router parks and wakes it, and `status` does not follow that
     hostname: str | None = None
     address: str | None = None
     ssh: Ssh | None = None

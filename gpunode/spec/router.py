@@ -6,7 +6,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
+from gpunode.common.errors import suggestion
 from gpunode.spec.base import Section, is_blank
+from gpunode.spec.machines import provider_named
+from gpunode.spec.providers import registry
 from gpunode.spec.values import (
     Duration,
     Line,
@@ -106,6 +109,15 @@ Clients = Annotated[
 ]
 
 
+def _cloud(name: str) -> str:
+    if (provider := provider_named(name)) and provider in registry.CLOUDS:
+        return provider
+    raise ValueError(f"{name!r} is no cloud; {suggestion(name, registry.billing_providers())}")
+
+
+Cloud = Annotated[Word, AfterValidator(_cloud)]
+
+
 class Router(Section):
     """One URL for the whole stack; see [the router](router.md). `{}` is enough."""
 
@@ -120,6 +132,9 @@ class Router(Section):
     port: Port | None = None
     """The port of the router's URL on your machine, if that URL is on loopback. By default it is
     a fixed port from 20000 to 29999."""
+    account_keys: Annotated[list[Cloud], listed(Cloud, by_commas), AfterValidator(distinct)] = []
+    """The clouds whose key to the whole account may be put on the node of `runs_on`. The router
+    needs that to wake a group on Hyperstack, which has no narrower key."""
 
 
 def _switch(value: Any) -> Any:

@@ -24,6 +24,7 @@ from gpunode.spec.mirror import Mirror
 from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import Price, Volume
 from gpunode.spec.router import Client, Clients, RouterEntry
+from gpunode.spec.scale import ScaleEntry
 from gpunode.spec.steps import StepEntry
 from gpunode.spec.values import (
     Duration,
@@ -181,6 +182,9 @@ class Group(Section):
     """`parked` gives up the GPUs and keeps the models; see [limits](limits.md#parking)."""
     limits: WrittenLimits = Limits()
     """When a node parks or destroys itself. `false` turns off the warning that it has no limit."""
+    scale: ScaleEntry = None
+    """The router wakes the nodes for requests and parks them afterwards; see
+    [scaling](scaling.md). `{}` is enough."""
     engines: Annotated[
         dict[Name, Engine],
         BeforeValidator(_named_engines, json_schema_input_type=dict[Name, Engine | None]),
@@ -298,6 +302,10 @@ class _Stack(Section):
     def node_clients(self) -> list[str]:
         """The clients that the nodes admit themselves, which are those without limits."""
         return sorted(name for name, client in self.clients.items() if not client.has_limits)
+
+    def clients_of(self, group: Group) -> list[str]:
+        """Names the clients that a group's engines admit. A pool's admit only the router."""
+        return [] if group.scale else self.node_clients
 
 
 API_KEYS = [spec.API_KEY for spec in registry.specs().values() if spec.API_KEY]

@@ -33,7 +33,7 @@ def cost_summary(nodes: list[NodePlan], forecast: Forecast) -> list[str]:
     lines = []
     for node in nodes:
         price = forecast.parked_prices.get(node.name)
-        if node.parking.limits and node.group not in groups:
+        if node.parking.has_watchdog and node.group not in groups:
             key = node.rental.machine.NODE_KEY if node.rental else None
             groups[node.group] = limits.describe(node, key.description if key else "", price)
         if node.name in forecast.parked:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from gpunode.common.host import Mirror
+from gpunode.common.params.router import ClientLimits
 from gpunode.common.params.step import Context, Secrets
 
 
@@ -17,7 +18,7 @@ class Guard(TypedDict, total=False):
 
 
 class Tunnel(TypedDict, total=False):
-    ports: list[int]  # to which clients may forward
+    ports: list[int]  # to which clients may forward; the watchdog's is for the router alone
     keys: dict[str, str]  # late: each client's public SSH key
 
 
@@ -31,6 +32,7 @@ class BaseParams(TypedDict, total=False):
     guard: Guard  # even an empty one asks for the firewall
     tunnel: Tunnel
     engines: LocalAccess  # set if the node has any engine
+    router_clients: dict[str, ClientLimits]  # on the router's node: all that it admits
     mirror: Mirror  # only the proxy, so that the step runs again when that changes
 
 

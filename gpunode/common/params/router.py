@@ -80,6 +80,7 @@ class Table(_TableOptions):
 
 class _RouterOptions(TypedDict, total=False):
     pools: list[Pool]  # late; as in the table, but without private keys and clouds' credentials
+    account_keys: list[str]  # the clouds whose key to the whole account may be put on the node
 
 
 class RouterParams(_RouterOptions):

@@ -69,6 +69,7 @@ class EngineRules(abc.ABC):
     TAKES_A_SHARE: ClassVar[bool] = False  # a fixed one of each GPU; only these can span nodes
     CAN_SIZE_ITSELF: ClassVar[bool] = False  # better than by a fixed share, when it is alone
     LOADS_MODELS_ON_DEMAND: ClassVar[bool] = False  # so other models need no restart
+    TARGET: ClassVar[int]  # requests for each node, as the default of `scale.target`
     USUAL_INSTALL: ClassVar[str] = "release"
     VERSION_ARGUMENTS: ClassVar[tuple[str, ...]] = ("--version",)
 

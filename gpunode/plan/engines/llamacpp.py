@@ -37,6 +37,7 @@ _RESERVED_ARGS = {
 
 class LlamaCpp(EngineRules):
     TITLE = "llama.cpp"
+    TARGET = 4  # its number of slots
     FORMAT = "gguf"
     RESERVED_ARGS: ClassVar = _RESERVED_ARGS
     CHANGES_THE_NEED = re.compile(

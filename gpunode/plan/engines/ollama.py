@@ -35,6 +35,7 @@ def _expect_valid(name: str) -> None:
 
 class Ollama(EngineRules):
     TITLE = "Ollama"
+    TARGET = 2  # it answers one at a time, and the next waits
     FORMAT = "either"
     LOADS_MODELS_ON_DEMAND = True
     CHANGES_THE_NEED = re.compile(r"KV_CACHE_TYPE|CONTEXT_LENGTH|UNIFIED_MEMORY")

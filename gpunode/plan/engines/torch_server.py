@@ -41,6 +41,7 @@ class TorchServer(EngineRules):
     MEDIA_ENV: ClassVar[dict[str, str]] = {}
     FORMAT = "folder"
     TAKES_A_SHARE = True
+    TARGET = 32  # a batch that one GPU still answers briskly
     USUAL_INSTALL = "auto"
     ROUTES: ClassVar[tuple[str, ...]] = (*OPENAI_ROUTES, *ANTHROPIC_ROUTES, "POST /v1/rerank")
     RESERVED_ARGS: ClassVar = {

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gpunode.common.errors import suggestion
+from gpunode.common.params.pools import Scale
 from gpunode.common.params.router import ClientLimits
 from gpunode.plan.drafts import Draft
 from gpunode.plan.steps import access, router
@@ -21,6 +22,7 @@ class RouterPlan:
     hold: float
     cors: list[str]
     clients: dict[str, ClientLimits]
+    scales: dict[str, Scale]  # by group
 
 
 def _its_node(name: str, stack: Stack, drafts: list[Draft], problems: Problems) -> Draft | None:
@@ -41,6 +43,9 @@ def _check_its_node(home: Draft, drafts: list[Draft], problems: Problems) -> Non
     if home.group.limits.idle:
         text = "would park the router, which all clients need; remove it, or move the router"
         problems.add([*home.path, "limits", "idle"], text)
+    for key in home.group.limits.budget_keys:
+        text = "parks the router too once it is spent, and then no client is answered"
+        problems.warn([*home.path, "limits", key], text)
     if home.group.access.local_port and not home.engine_names:
         text = "is for engines, and the group has none; write gpunode:router.port"
         problems.add([*home.path, "access", "local_port"], text)
@@ -73,14 +78,17 @@ def _check_the_way(home: Draft, draft: Draft, problems: Problems) -> None:
 
 
 def place(stack: Stack, drafts: list[Draft], problems: Problems) -> None:
-    """Marks the draft that runs the router, and those that it logs in to."""
+    """Marks the draft that runs the router, those that it follows, and those it logs in to."""
+    for draft in drafts if stack.router else ():
+        has_budget = bool(draft.group.limits.budget_keys and draft.engine_names)
+        draft.is_followed = has_budget or bool(draft.group.scale)
     name = stack.router.runs_on if stack.router else None
     if not (name and (home := _its_node(name, stack, drafts, problems))):
         return
     home.runs_router = True
     _check_its_node(home, drafts, problems)
     for draft in drafts:
-        if draft.served and draft is not home:
+        if (draft.served or draft.is_followed) and draft is not home:
             draft.is_routed = not draft.is_local
             _check_the_way(home, draft, problems)
 
@@ -89,5 +97,6 @@ def plan_router(stack: Stack, drafts: list[Draft], local_port: int) -> RouterPla
     if not stack.router:
         return None
     node = next((draft.name for draft in drafts if draft.runs_router), None)
+    scales = {draft.group_name: draft.scale for draft in drafts if draft.scale}
     hold = stack.router.hold
-    return RouterPlan(node, local_port, hold, router.cors(stack), router.clients(stack))
+    return RouterPlan(node, local_port, hold, router.cors(stack), router.clients(stack), scales)

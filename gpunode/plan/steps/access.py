@@ -63,6 +63,12 @@ def router_ports(draft: Draft) -> list[int]:
     return [draft.proxy_port(ROUTER)] if draft.runs_router else []
 
 
+def _watchdog_ports(draft: Draft) -> list[int]:
+    """Returns the watchdog's port, if a router reaches that through sshd."""
+    port = draft.watchdog_port
+    return [port] if port and not (draft.is_local or draft.runs_router) else []
+
+
 def _written_ports(draft: Draft) -> list[str]:
     return draft.group.firewall.ports if draft.group.firewall else []
 
@@ -140,7 +146,7 @@ def host_needs(
     admits_self = open_ports(draft) and SELF in _sources(draft, stack)
     return {
         "systemd_for": dict(_needs_root(draft).values()),
-        "tunnel_ports": tunnel_ports(draft),
+        "tunnel_ports": sorted({*tunnel_ports(draft), *_watchdog_ports(draft)}),
         "subnet": access.subnet if access.mode == "wireguard" else None,
         "operator": bool(admits_self and not is_rented) or SELF in control_planes(draft),
         "inner_ssh": draft.is_routed or draft.runs_router,
@@ -219,7 +225,8 @@ def exposure(draft: Draft, stack: Stack) -> Exposure:
 
 def tunnel_ports(draft: Draft) -> list[int]:
     """Returns the ports to which SSH keys may forward: those of clients, or the router's alone."""
-    proxies = sorted(map(draft.proxy_port, draft.served))
+    routed = [*map(draft.proxy_port, draft.served)]
+    routed += _watchdog_ports(draft) if draft.is_routed else []
     if draft.group.access.mode == "tunnel" and not draft.is_local:
-        return sorted([*proxies, *gateway_ports(draft), *router_ports(draft)])
-    return proxies if draft.is_routed else []
+        return sorted([*routed, *gateway_ports(draft), *router_ports(draft)])
+    return sorted(routed) if draft.is_routed else []

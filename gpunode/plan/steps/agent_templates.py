@@ -99,6 +99,13 @@ def _has_secrets(template: str) -> bool:
     return bool(jinja2.meta.find_undeclared_variables(_jinja.parse(template)) & _SECRET_NAMES)
 
 
+def uses_api_keys(template: str) -> bool:
+    try:
+        return "api_keys" in jinja2.meta.find_undeclared_variables(_jinja.parse(template))
+    except jinja2.TemplateSyntaxError:
+        return False  # `problems` reports it
+
+
 def _fill(template: str, names: Json, path: KeyPath) -> str:
     try:
         if _has_secrets(template) and "secrets" not in names:

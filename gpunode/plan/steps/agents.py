@@ -200,4 +200,8 @@ def plans(
         if len(draft.engines) == len(draft.engine_names):  # else an engine's problem comes first
             for inner, text in agent_templates.problems(found[name], stack.node_clients):
                 problems.add([*path, *inner], text)
+        for to, template in templates.items() if draft.group.scale else ():
+            if agent_templates.uses_api_keys(template):
+                text = "uses api_keys, but with scale no client's key works on the node"
+                problems.add([*path, "files", to], f"{text}; call the engine's engine_url")
     return found

@@ -35,7 +35,7 @@ LIMITS: StepKind[LimitsParams, LimitsContext, Secrets] = StepKind(
     revision=2,
     late=(Late.CLOUD, Late.CLUSTER_WATCHDOGS),
     leaves_data=False,
-    announced_params=("idle", "max_uptime", "then", "enforced_by"),
+    announced_params=("idle", "max_uptime", "budget", "then", "enforced_by"),
 )
 BASE: StepKind[BaseParams, BaseContext, BaseSecrets] = StepKind(
     "base",

@@ -26,31 +26,73 @@ def _loss(group: Group) -> str:
     return ""
 
 
+def _check_enforcer(draft: Draft, machine: RentedMachine, problems: Problems) -> None:
+    limits, path = draft.group.limits, [*draft.path, "limits", "enforced_by"]
+    if machine.NODE_KEY and machine.NODE_KEY.scope == "account" and not limits.enforced_by:
+        what = "the limits" if limits.are_set else "the idle limit that backs up scale"
+        problems.add(
+            path,
+            f"is missing, and {machine.provider} has only keys to the whole account; write node "
+            f"to put that key on each node, or watch to leave {what} to gpunode watch",
+        )
+    elif not machine.NODE_KEY and limits.enforced_by == "node":
+        problems.add(path, f"a node on {machine.provider} cannot stop itself; write watch")
+
+
+def _check_budget(draft: Draft, problems: Problems) -> None:
+    machine, limits, path = draft.group.machine, draft.group.limits, [*draft.path, "limits"]
+    if limits.budget_keys and limits.then == "destroy":
+        problems.add(
+            [*path, "then"],
+            "is destroy, which deletes the node's record of what it has spent, so "
+            f"{limits.budget_keys[0]} could not hold; write park, or use max_uptime instead",
+        )
+    if not limits.usd_per_month:
+        return
+    if not (isinstance(machine, RentedMachine) and machine.BILLS and machine.PRICES):
+        text = f"needs a price, and {machine.provider} has none; write hours_per_day instead"
+        problems.add([*path, "usd_per_month"], text)
+    elif not machine.has_price:
+        text = (
+            "is missing; add it, since limits.usd_per_month needs a price and the cloud tells none"
+        )
+        problems.add([*draft.path, "machine", "usd_per_hour"], text)
+
+
+def _warn_of_no_limit(draft: Draft, problems: Problems) -> None:
+    group, limits = draft.group, draft.group.limits
+    is_meant = "limits" in group.model_fields_set and not limits.model_fields_set
+    bills = isinstance(group.machine, RentedMachine) and group.machine.BILLS
+    if is_meant or not bills or group.state != "running":
+        return
+    if group.scale and not limits.budget_keys:
+        fix = "add one, as in limits: {hours_per_day: 10} or {usd_per_month: 200}"
+        text = "has scale and no budget, so requests can keep all its nodes billing"
+        problems.warn(draft.path, f"{text}; {fix}")
+    elif not limits.are_set:
+        fix = "add one, as in limits: {idle: 30m}, or write limits: false"
+        problems.warn(draft.path, f"has no limit, so it bills until you stop it; {fix}")
+
+
 def _check(draft: Draft, problems: Problems) -> None:
     group, path = draft.group, [*draft.path, "limits"]
     machine, limits = group.machine, group.limits
+    has_watchdog = limits.are_set or bool(group.scale)
+    if limits.model_fields_set & {"then", "enforced_by"} and not has_watchdog:
+        problems.add(path, "sets no limit; add idle or max_uptime")
+        return
     if not isinstance(machine, RentedMachine):
         if limits.then == "destroy":
             problems.add([*path, "then"], "a host of your own is never destroyed; write park")
-    elif not limits.are_set:
-        is_meant = "limits" in group.model_fields_set and not limits.model_fields_set
-        if machine.BILLS and group.state == "running" and not is_meant:
-            fix = "add one, as in limits: {idle: 30m}, or write limits: false"
-            problems.warn(draft.path, f"has no limit, so it bills until you stop it; {fix}")
-    elif machine.NODE_KEY and machine.NODE_KEY.scope == "account" and not limits.enforced_by:
-        problems.add(
-            [*path, "enforced_by"],
-            f"is missing, and {machine.provider} has only keys to the whole account; write node "
-            "to put that key on each node, or watch to leave the limits to gpunode watch",
-        )
-    elif not machine.NODE_KEY and limits.enforced_by == "node":
-        text = f"a node on {machine.provider} cannot stop itself; write watch"
-        problems.add([*path, "enforced_by"], text)
+    elif has_watchdog:
+        _check_enforcer(draft, machine, problems)
     if isinstance(machine, RentedMachine) and not machine.CAN_PARK:
         text = f"a machine on {machine.provider} cannot be parked"
         if group.state == "parked":
             problems.add([*draft.path, "state"], f"{text}; write count: 0 to give it up")
-        if limits.are_set and limits.then == "park":
+        for key in limits.budget_keys:
+            problems.add([*path, key], f"{text}, which a budget needs; write max_uptime instead")
+        if limits.are_set and limits.then == "park" and not group.scale:
             problems.add([*path, "then"], f"{text}; write destroy")
     if limits.idle and not draft.engine_names:
         text = "the node has no engine, so only steps and logins count as use"
@@ -59,6 +101,8 @@ def _check(draft: Draft, problems: Problems) -> None:
 
 def plan_parking(draft: Draft, environment: Environment, problems: Problems) -> Parking:
     _check(draft, problems)
+    _check_budget(draft, problems)
+    _warn_of_no_limit(draft, problems)
     group, limits = draft.group, draft.group.limits
     if loss := _loss(group):
         problems.warn([*draft.path, "models_dir"], f"{loss}; use a volume to keep them")
@@ -67,7 +111,10 @@ def plan_parking(draft: Draft, environment: Environment, problems: Problems) -> 
         is_wanted=group.state == "parked",
         is_manual=limits.resume == "manual",
         keeps_address=group.access.mode != "tunnel",
-        **limits.model_dump(include={"idle", "max_uptime", "then"}),
+        is_scaled=bool(group.scale),
+        # If the router dies, the watchdog parks the node a little later than that would have.
+        idle=limits.idle or (2 * group.scale.down_after if group.scale else None),
+        **limits.model_dump(include={"max_uptime", "hours_per_day", "usd_per_month", "then"}),
         enforced_by=limits.enforced_by or ("node" if can_act else "watch"),
         loss=loss,
     )
@@ -75,21 +122,27 @@ def plan_parking(draft: Draft, environment: Environment, problems: Problems) -> 
 
 
 def with_limits(
-    steps: list[StepPlan], parking: Parking, is_rented: bool, proxy: BaseParams
+    steps: list[StepPlan], draft: Draft, parking: Parking, proxy: BaseParams
 ) -> list[StepPlan]:
     """Adds the limits' step before all others, so that it covers an `up` that gets no further."""
-    if not parking.limits:
+    if not parking.has_watchdog:
         return steps
     params: LimitsParams = {
         "keeps_address": parking.keeps_address,
         "then": parking.then,
         "enforced_by": parking.enforced_by,
-        "is_rented": is_rented,
+        "is_rented": isinstance(draft.group.machine, RentedMachine),
     }
     if parking.idle:
         params["idle"] = parking.idle
     if parking.max_uptime:
         params["max_uptime"] = parking.max_uptime
+    if parking.budget:
+        params["budget"] = parking.budget
+    if port := draft.watchdog_port:
+        params["router_port"] = port
+    if parking.is_scaled:
+        params["is_scaled"] = True
     if mirror := proxy.get("mirror"):  # the watchdog calls its cloud through it
         params["mirror"] = mirror
 
@@ -103,7 +156,12 @@ def describe(node: NodePlan, node_key: str, parked_price: float | None) -> str:
     """Says in one line when and how a node stops. `node_key` describes its credential."""
     parking = node.parking
     words = {"idle": "{} without use", "max_uptime": "{} of uptime"}
-    when = " or ".join(words[name].format(span(limit)) for name, limit in parking.limits.items())
+    reasons = [words[name].format(span(limit)) for name, limit in parking.limits.items()]
+    if parking.hours_per_day:
+        reasons.append(f"{span(3600 * parking.hours_per_day)} of running in a day")
+    if parking.usd_per_month:
+        reasons.append(f"{dollars(parking.usd_per_month)} in a month")
+    when = " or ".join(reasons)
     if parking.enforced_by == "watch":
         how = "but only while gpunode watch runs"
     else:

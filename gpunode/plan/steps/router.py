@@ -52,4 +52,6 @@ def steps(draft: Draft, stack: Stack) -> list[StepPlan]:
         "clients": clients(stack),
         "replicas": [],
     }
+    if stack.router.account_keys:
+        params["account_keys"] = sorted(stack.router.account_keys)
     return [kinds.ROUTER.plan(params)]

@@ -81,7 +81,7 @@ def engine_steps(
         "port": port,
         "engine_port": engine_port,
         "routes": sorted({*engine.rules.ROUTES, *group.access.routes}),
-        "clients": stack.node_clients,
+        "clients": stack.clients_of(group),
     }
     first = [
         kinds.ENGINE.plan(software, name),

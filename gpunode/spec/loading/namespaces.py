@@ -22,6 +22,8 @@ _PLACES = {
     "limits": "groups.GROUP.limits",
     "idle": "groups.GROUP.limits.idle",
     "max_uptime": "groups.GROUP.limits.max_uptime",
+    "hours_per_day": "groups.GROUP.limits.hours_per_day",
+    "usd_per_month": "groups.GROUP.limits.usd_per_month",
 }
 
 
