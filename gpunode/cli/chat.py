@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -9,6 +10,8 @@ import typer
 
 from gpunode.cli.options import ENDPOINT, Client, Model, ProfilePath, Stack, read_profile
 from gpunode.common.errors import GpunodeError
+
+_PATIENCE = 3  # seconds, after which the user is told what the wait may be for
 
 
 def command(
@@ -25,13 +28,31 @@ def command(
 ) -> None:
     """Ask a model. It needs no running tunnel."""
     from gpunode.control import chat
+    from gpunode.remote.errors import Unreachable
 
     own, sampling = read_profile(profile, stack, client), chat.Sampling(max_tokens, temperature)
     with chat.conversation(own, endpoint, model, sampling) as conversation:
         for text in _prompts(" ".join(prompt or [])):
-            for part in conversation.ask(text):
-                print(part, end="", flush=True)
-            print()
+            try:
+                _print(conversation.ask(text), conversation.may_wake)
+            except Unreachable:
+                if not profile:  # this fails with the better reason if the node has parked
+                    read_profile(None, stack, client, asks_all=True).choices(endpoint, model)
+                raise
+
+
+def _print(parts: Iterator[str], may_wake: bool) -> None:
+    text = "Waiting for the router, which may have to wake a node first."
+    hint = threading.Timer(_PATIENCE, lambda: print(text, file=sys.stderr, flush=True))
+    if may_wake and sys.stderr.isatty():
+        hint.start()
+    try:
+        for part in parts:
+            hint.cancel()
+            print(part, end="", flush=True)
+    finally:
+        hint.cancel()
+    print()
 
 
 def _prompts(given: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpunode.cli.options import Stack, read_state
+from gpunode.cli.options import Stack, read_present, read_state
 
 _ON_A_NODE = re.compile(r"([A-Za-z0-9][\w.-]*):(.*)", re.DOTALL)
 
@@ -21,7 +21,9 @@ def command(
     from gpunode.control.nodes.transfers import Place, transfer
 
     origin, destination = Place(*_parsed(source)), Place(*_parsed(target))
-    for path, was_sent in transfer(read_state(stack), origin, destination, sudo):
+    names = [place.node for place in (origin, destination) if place.node]
+    state = read_present(stack, names) if names else read_state(stack)
+    for path, was_sent in transfer(state, origin, destination, sudo):
         print(f"{'copied' if was_sent else 'unchanged'} {path}", flush=True)
 
 

@@ -13,9 +13,12 @@ def command(nodes: Nodes = None, as_json: AsJson = False, stack: Stack = None) -
 
     The exit status is 1 if a check fails.
     """
+    from gpunode.control import present
     from gpunode.control.nodes import doctor
 
-    diagnosis = doctor.examine_nodes(read_state(stack), nodes or [])
+    state = read_state(stack)
+    rented = [node for node in state.nodes.values() if node.claim]
+    diagnosis = doctor.examine_nodes(present.look(state, rented), nodes or [])
     if as_json:
         print(json.dumps(diagnosis.findings, default=dataclasses.asdict, indent=2))
     else:

@@ -1,7 +1,7 @@
 """Declares the flags that several commands share, and opens what those flags name."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -55,21 +55,33 @@ def read_state(stack: str | None) -> "State":
     return State(open_project(stack))
 
 
+def read_present(stack: str | None, names: Sequence[str] = ()) -> "State":
+    """Reads the state, and asks how the nodes of these names or groups are now, or all of them."""
+    from gpunode.control import present
+
+    state = read_state(stack)
+    return present.look(state, state.select(names))
+
+
 def _expect_one_source(path: Path | None, *others: str | None) -> None:
     if path and any(others):
         raise GpunodeError("a profile is of one stack and client; leave out --stack and --client")
 
 
-def read_profile(path: Path | None, stack: str | None, client: str | None) -> "Profile":
-    """Reads the profile at `path`, or else makes the operator's from the stack's state."""
+def read_profile(
+    path: Path | None, stack: str | None, client: str | None, asks_all: bool = False
+) -> "Profile":
+    """Reads the profile at `path`, or else makes the operator's, of the nodes as they are now."""
     _expect_one_source(path, stack, client)
     if path:
         from gpunode.control.profile import Profile
 
         return Profile.read(path)
-    from gpunode.control.clients import operators_profile
+    from gpunode.control import clients, present
 
-    return operators_profile(read_state(stack), client)
+    state = read_state(stack)
+    direct = [node for node in state.nodes.values() if clients.is_reached_directly(node)]
+    return clients.operators_profile(present.look(state, direct, asks_all), client)
 
 
 def follow(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpunode.cli.options import Stack, read_state
+from gpunode.cli.options import Stack, read_present
 
 
 def command(
@@ -26,7 +26,10 @@ def command(
     """
     from gpunode.remote.ssh import openssh
 
-    connection, words = read_state(stack).node(node).connection, command or []
+    connection, words = (
+        read_present(stack, [node] if node else []).node(node).connection,
+        command or [],
+    )
     line = words[0] if len(words) == 1 else shlex.join(words)
     with openssh.command(connection, ["-t"] if tty else []) as ssh:
         done = subprocess.run([*ssh, *(["--", line] if line else [])])

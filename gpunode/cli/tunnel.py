@@ -46,7 +46,7 @@ def command(
             problems = {f"{node}: {error}" for node, error in failures.items()}
             for problem in problems - told:
                 _say(problem)
-            _print_changes(shown, wanted)
+            _print_changes(shown, wanted, own)
             shown, told = wanted, problems
 
 
@@ -77,9 +77,12 @@ def _line(entry: "tuple[str, Forward]") -> str:
     return f"{title}: {one.url} ({where}; it needs no tunnel)"
 
 
-def _print_changes(before: "dict[str, Forward]", now: "dict[str, Forward]") -> None:
+def _print_changes(
+    before: "dict[str, Forward]", now: "dict[str, Forward]", profile: "Profile"
+) -> None:
+    reasons = {f"{one.node}/{one.engine}": f": {why}" for one, why in profile.parked}
     known = set(map(_line, before.items()))
-    news = [f"{title} is no longer served" for title in before if title not in now]
+    news = [f"{t} is no longer served{reasons.get(t, '')}" for t in before if t not in now]
     for line in [*news, *(line for line in map(_line, now.items()) if line not in known)]:
         print(line, flush=True)
 

@@ -60,11 +60,12 @@ def _moment(text: str) -> float:
 
 
 def _of_the_stack(stack: str | None, since: float) -> "list[Row]":
-    from gpunode.control import clients
+    from gpunode.control import clients, present
 
     state = read_state(stack)
     if not (state.router and state.router.get("node")):
         return _from_the_file(state.usage_folder(), since)
+    state = present.look(state, [node for node in state.nodes.values() if node.router_step])
     if reason := clients.why_no_router(state):
         raise GpunodeError(reason)
     own = clients.running_profile(state)

@@ -42,7 +42,9 @@ def _parts(response: httpx.Response) -> Iterator[str]:
             return
         chunk = json.loads(data) if data.startswith("{") else {}
         if "error" in chunk:
-            raise GpunodeError(f"the model failed: {chunk['error']}; see gpunode logs")
+            error = chunk["error"]
+            said = str(error.get("message", error) if isinstance(error, dict) else error)
+            raise GpunodeError(f"the answer failed: {said}")
         for choice in chunk.get("choices") or []:
             yield (choice.get("delta") or {}).get("content") or ""
     raise GpunodeError("the answer broke off; see gpunode logs")
@@ -58,6 +60,7 @@ class Conversation:
         self._model, self._sampling = model, sampling
         self._messages: list[_Message] = []
         self._way: Way | None = None  # that of the last answer
+        self.may_wake = not endpoints[0].engine and profile.is_pooled(model)  # and so take minutes
 
     def close(self) -> None:
         if self._way:
@@ -95,7 +98,7 @@ class Conversation:
             else:
                 self._messages = [*messages, _Message(role="assistant", content="".join(parts))]
                 return
-        raise GpunodeError("\n".join(failures.values()))
+        raise Unreachable("\n".join(failures.values()))
 
 
 def _runs(router: Endpoint) -> bool:
@@ -112,8 +115,12 @@ def _without_the_router(profile: Profile, model: str) -> list[Endpoint]:
         raise GpunodeError(
             f"{profile.client} has limits, so only the router admits it; start gpunode router"
         )
-    found = [endpoint for endpoint in profile.matching(None) if model in endpoint.models]
+    found = [endpoint for endpoint in profile.endpoints if model in endpoint.models]
+    if not found and profile.is_pooled(model):
+        raise GpunodeError(f"only the router serves and wakes {model}; start gpunode router")
     if not found:
+        profile.expect_not_parked(None, model)
+        profile.matching(None)
         known = [name for endpoint in profile.endpoints for name in endpoint.models]
         raise GpunodeError(f"no running node serves {model}; {suggestion(model, known)}")
     return sorted(found, key=lambda endpoint: endpoint.had_a_problem)
@@ -127,7 +134,7 @@ def conversation(
     endpoints = profile.choices(name, model)
     first = endpoints[0]
     if not (model := model or next(iter(first.models), None)):
-        owner = "the stack" if first is profile.router else first.names[0]
+        owner = "the stack" if not first.engine else first.names[0]
         raise GpunodeError(f"{owner} has no model; add one to the stack file")
     if not first.node and not _runs(first):
         endpoints = _without_the_router(profile, model)

@@ -28,6 +28,25 @@ def _usable_models(router: Endpoint, limits: ClientLimits) -> Endpoint:
     return router.model_copy(update={"models": [m for m in router.models if plain(m) in allowed]})
 
 
+def is_reached_directly(node: Node) -> bool:
+    """Says whether a client's way leads to the node: to its engines, its metrics or its router."""
+    return not node.is_pooled and bool(node.serve_steps or node.router_step or node.gateway)
+
+
+def _pools(state: State, router: Endpoint) -> dict[str, list[str]]:
+    """Returns, by each name of a pool's endpoints, the models that the router lets a client use."""
+    found: dict[str, list[str]] = {}
+    for endpoint in endpoints.table(state).endpoints:
+        node, usable = (
+            state.nodes[endpoint.node],
+            [m for m in endpoint.models if m in router.models],
+        )
+        if node.is_pooled and usable and not node.parking.is_wanted:
+            for name in filter(None, endpoint.names):
+                found[name] = list(dict.fromkeys([*found.get(name, []), *usable]))
+    return found
+
+
 def _profile(
     state: State, client: str, login_to: Callable[[Node], Login | None], limits: ClientLimits
 ) -> Profile:
@@ -43,9 +62,10 @@ def _profile(
         stack=state.name,
         client=client,
         api_key=state.api_keys[client],
-        endpoints=[with_login(endpoint) for endpoint in table.endpoints],
+        endpoints=[with_login(e) for e in table.endpoints if not state.nodes[e.node].is_pooled],
         metrics=[with_login(forward) for forward in table.metrics],
         router=router,
+        pools=_pools(state, router) if router else {},
         is_limited=bool(limits),
         authority=state.authority if uses_https else "",
         certificate=own["certificate"] if own else "",
@@ -54,7 +74,8 @@ def _profile(
     )
 
 
-def _own_login(node: Node) -> Login | None:
+def own_login(node: Node) -> Login | None:
+    """Returns the operator's login for tunnels, or None for a node on this machine."""
     return None if node.connection.local_folder else node.connection
 
 
@@ -65,7 +86,14 @@ def _while_running(state: State, profile: Profile) -> Profile:
     profile.endpoints = [found for found in profile.endpoints if found.node not in parked]
     profile.metrics = [found for found in profile.metrics if found.node not in parked]
     if profile.router and profile.router.node in parked:
-        profile.router = None
+        profile.router, profile.pools = None, {}
+    for endpoint in endpoints.table(state).endpoints:
+        node = state.nodes[endpoint.node]
+        if node.name in parked and (node.parking.is_wanted or not node.is_pooled):
+            profile.parked.append((endpoint, node.parked_text))
+        elif node.is_pooled and not profile.router:
+            why = why_no_router(state) or "that is not set up; run pulumi up to its end"
+            profile.parked.append((endpoint, f"{node.group} needs the router, but {why}"))
     profile.why_none = next((node.parked_text for node in parked.values()), "")
     return profile
 
@@ -76,7 +104,7 @@ def operators_profile(state: State, client: str | None) -> Profile:
     client = state.client(client)
     if (limits := state.limits_of(client)) and (reason := why_no_router(state)):
         raise GpunodeError(reason)
-    return _while_running(state, _profile(state, client, _own_login, limits))
+    return _while_running(state, _profile(state, client, own_login, limits))
 
 
 def running_profile(state: State) -> Profile:
@@ -84,7 +112,7 @@ def running_profile(state: State) -> Profile:
     state.expect_nodes()
     if not state.api_keys:
         raise GpunodeError("the stack has no client yet; run pulumi up")
-    profile = _profile(state, min(state.api_keys), _own_login, {})
+    profile = _profile(state, min(state.api_keys), own_login, {})
     return _while_running(state, profile)
 
 
@@ -135,6 +163,12 @@ def _write(profile: Profile, more: dict[str, str]) -> None:
     profile.write_tls_files(folder)
 
 
+def unreached(state: State, profile: Profile) -> list[str]:
+    """Names the pools that an exported profile cannot reach, since it has no router."""
+    pools = {node.group for node in state.nodes.values() if node.is_pooled}
+    return [] if profile.router else sorted(pools)
+
+
 def export(state: State, client: str, folder: Path | None = None) -> Profile:
     """Writes a client's profile and keys into `folder`, or else under the project's `.gpunode`."""
     state.expect_nodes()
@@ -150,6 +184,14 @@ def export(state: State, client: str, folder: Path | None = None) -> Profile:
         raise GpunodeError(
             why_no_router(state)
             or f"{client} has limits, so only the router admits it, and that runs on your machine; "
+            f"set gpunode:router.runs_on, or use gpunode env --client {client} here"
+        )
+    if not profile.router:
+        profile.pools = {}
+    if unreached(state, profile) and not (profile.endpoints or profile.metrics):
+        raise GpunodeError(
+            why_no_router(state)
+            or "only the router serves a group with scale, and that runs on your machine; "
             f"set gpunode:router.runs_on, or use gpunode env --client {client} here"
         )
     ways, more = [*profile.endpoints, *filter(None, [profile.router])], {}

@@ -77,6 +77,16 @@ def table(state: "State") -> Table:
     )
 
 
+def for_clients(state: "State") -> list[Endpoint]:
+    """Lists the table's endpoints, but those of a pool with the router's URL, if it has one."""
+    entrance = router(state)
+    routed = {"url": entrance.url, "access": entrance.access} if entrance else {"url": ""}
+    return [
+        one.model_copy(update=routed) if state.nodes[one.node].is_pooled else one
+        for one in table(state).endpoints
+    ]
+
+
 def access_of(node: "Node") -> Access:
     """Says how clients reach the node."""
     origin = _origin(node)
@@ -169,7 +179,8 @@ def _all_models(state: "State", served: list[Endpoint]) -> list[str]:
     def rank(endpoint: Endpoint, model: str) -> tuple[bool, bool]:
         node = state.nodes[endpoint.node]
         tests = cast(ServeResult, node.serve_steps[endpoint.engine]["result"])["tests"]
-        return not _chats(tests.get(model, {})), node.phase.is_parked
+        is_woken = node.is_pooled and not node.parking.is_wanted
+        return not _chats(tests.get(model, {})), node.phase.is_parked and not is_woken
 
     pairs = sorted(((one, model) for one in served for model in one.models), key=lambda p: rank(*p))
     return list(dict.fromkeys(model for _, model in pairs))

@@ -7,11 +7,14 @@ from typing import Generic, TypeVar
 
 from gpunode.common import files
 from gpunode.common.errors import GpunodeError
+from gpunode.control import present
+from gpunode.control.machines import Machines
 from gpunode.control.profile import Profile, file_of
 from gpunode.control.project import Project
 from gpunode.control.state import State
 
 _LEAST_PAUSE, _LONGEST_PAUSE = 2, 30
+_LOOK_SECONDS = 10  # between two questions to the clouds
 
 T = TypeVar("T")
 
@@ -48,9 +51,41 @@ class Follower(Generic[T]):
             yield self.current
 
 
+class _Present:
+    """Keeps a state, and its nodes outside pools, up to date. A pool's router asks for itself."""
+
+    def __init__(self, project: Project) -> None:
+        self._stored = Follower(project.stamp, lambda: Machines(State(project)))
+        self._lookout = present.Lookout()
+        self._look()
+        self._is_fresh = True
+
+    def _look(self) -> None:
+        machines = self._stored.current
+        self._moves = present.moves(machines.state)
+        nodes = [node for node in machines.state.nodes.values() if not node.is_pooled]
+        self.state = self._lookout.look(machines, nodes)
+        self._due = time.monotonic() + _LOOK_SECONDS
+
+    def stamp(self) -> object:
+        if self._is_fresh:
+            self._is_fresh = False
+        elif (
+            self._stored.refresh()
+            or time.monotonic() >= self._due
+            or present.moves(self.state) != self._moves
+        ):
+            self._look()
+        return self._stored.current, [
+            (n.phase, n.is_gone, n.login) for n in self.state.nodes.values()
+        ]
+
+
 def of_state(project: Project, make: Callable[[State], T]) -> Follower[T]:
+    """Follows the state, and also the nodes that are parked or resumed without a change of it."""
     project.stay_with_stack()
-    return Follower(project.stamp, lambda: make(State(project)))
+    now = _Present(project)
+    return Follower(now.stamp, lambda: make(now.state))
 
 
 def of_profile(path: Path, make: Callable[[Profile], T]) -> Follower[T]:

@@ -1,21 +1,20 @@
 """Asks the clouds about a stack's nodes, and parks or destroys them without Pulumi."""
 
 import contextlib
-import functools
+import threading
 from collections.abc import Callable
 
 from gpunode import clouds
 from gpunode.clouds import capabilities
 from gpunode.clouds.base import Cloud, Instance, Report
-from gpunode.clouds.lifecycle import parking, removal
+from gpunode.clouds.lifecycle import parking, power, removal
 from gpunode.clouds.pricing import expiry
 from gpunode.common.errors import GpunodeError
 from gpunode.control.project import config_values
 from gpunode.control.state import Node, State
 from gpunode.plan.steps.limits import parked_bill
-from gpunode.remote import pool
 from gpunode.spec.loading.load import look_up
-from gpunode.state.resources.machine import ClaimProperties
+from gpunode.state.resources.machine import ClaimProperties, rental_of
 
 ReportFor = Callable[[str], Report]  # given a node's name, it says where that node's progress goes
 
@@ -38,7 +37,18 @@ class Machines:
     def __init__(self, state: State, report: ReportFor = Unreported) -> None:
         self.state = state
         self._report = report
-        self.keys = functools.cache(lambda: config_values(state.project.config()))
+        self._keys: dict[str, str | None] | None = None
+        self._reading = threading.Lock()
+
+    def keys(self) -> dict[str, str | None]:
+        """Returns the stack file's keys. They are read once, and only if something needs them."""
+        with self._reading:
+            if self._keys is None:
+                self._keys = config_values(self.state.project.config())
+            return self._keys
+
+    def _configured(self, name: str) -> str | None:
+        return look_up(self.keys(), name)
 
     def read_again(self) -> "Machines":
         """Reads the state and the keys as they are now, and fails unless both can be read."""
@@ -47,8 +57,7 @@ class Machines:
         return fresh
 
     def _cloud(self, claim: ClaimProperties) -> Cloud:
-        configured = functools.partial(look_up, self.keys())
-        cloud = clouds.connect(claim["provider"], configured, claim["place"])
+        cloud = clouds.connect(claim["provider"], self._configured, claim["place"])
         cloud.expect_account(claim["account"])
         return cloud
 
@@ -62,6 +71,27 @@ class Machines:
         if known and known not in found and (instance := cloud.get(known)):
             found[known] = instance
         return list(found.values())
+
+    def power(self, node: Node) -> power.Power:
+        assert node.claim and node.machine
+        self._cloud(node.claim)  # in another account, the machine would seem to be gone
+        return power.Power(power.handle_of(node.machine), self._configured)
+
+    def price(self, node: Node, is_resumed: bool) -> float:
+        """Returns the dollars an hour that the node bills now, or would after a resume.
+
+        If its cloud cannot be asked, that is what the state has.
+        """
+        if not (node.claim and node.machine and (rental := rental_of(node.claim)).bills):
+            return 0
+        try:
+            cloud, found = self._cloud(node.claim), self.of(node)
+            if is_resumed and isinstance(cloud, capabilities.SupportsPrices):
+                return sum(cloud.price_if(instance, rental, False) for instance in found)
+            return sum(capabilities.price_of(cloud, instance) for instance in found)
+        except GpunodeError:
+            stored = node.machine["usd_per_hour"]
+            return max(stored, node.prices["running"]) if is_resumed else stored
 
     def near_end(self, node: Node) -> str | None:
         """Warns if the node's rental ends within a week, unless its cloud cannot be asked."""
@@ -79,13 +109,15 @@ class Machines:
 
     def park(self, node: Node) -> str:
         """Parks the node, and returns a clause that tells the user what became of it."""
+        from gpunode.remote import pool  # late, since paramiko is slow to import
+
         if not node.claim:
             pool.client(node.connection).park()
             return "it is parked: its services are stopped"
         cloud, found = self._cloud(node.claim), self.of(node)
         if any(instance.state == "running" for instance in found):
             with contextlib.suppress(GpunodeError):  # parking needs no SSH
-                pool.client(node.connection).expect_parking()
+                pool.client(node.connection, retry=False).expect_parking()
         keeps_address = node.parking.keeps_address
         parked = [parking.park(cloud, i.id, keeps_address, self._report(node.name)) for i in found]
         if not (prices := [capabilities.price_of(cloud, i) for i in parked if i]):

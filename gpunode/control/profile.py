@@ -31,13 +31,16 @@ class Profile(BaseModel):
     endpoints: list[Endpoint]
     metrics: list[Forward] = []
     router: Endpoint | None = None  # in a file, only one that runs on a node
+    pools: dict[str, list[str]] = {}  # by each name of a pool's endpoint, its models at the router
     is_limited: bool = False  # the router alone admits the client then
     authority: str = ""
     certificate: str = ""
     key: str = Field("", repr=False)
     folder: Path = Field(Path(), exclude=True)  # where its other files belong
     is_operators: bool = Field(False, exclude=True)  # it then has the stack's own logins
-    why_none: str = Field("", exclude=True)  # if it has no endpoints because they are parked
+    # The operator's endpoints that cannot be used now, each with the reason and the fix.
+    parked: list[tuple[Endpoint, str]] = Field([], exclude=True)
+    why_none: str = Field("", exclude=True)  # if it has no endpoints because nodes are parked
 
     @property
     def router_on_a_node(self) -> Endpoint | None:
@@ -87,20 +90,46 @@ class Profile(BaseModel):
             raise GpunodeError(
                 f"{self.client} has limits, so only the router admits it; name no endpoint"
             )
-        if not self.endpoints:
-            raise GpunodeError(self.why_none or "the stack serves nothing yet; see gpunode status")
         if found := [entry for entry in self.endpoints if name is None or name in entry.names]:
             return found
-        known = [other for endpoint in self.endpoints for other in endpoint.names]
+        if name in self.pools or (name is None and self.pools):
+            what = f"{name} is" if name else "all models are"
+            raise GpunodeError(f"{what} served through the router alone; start gpunode router")
+        self.expect_not_parked(name, None)
+        if not (self.endpoints or self.pools):
+            raise GpunodeError(self.why_none or "the stack serves nothing yet; see gpunode status")
+        known = [*(other for endpoint in self.endpoints for other in endpoint.names), *self.pools]
         raise GpunodeError(f"no endpoint {name} is served; {suggestion(str(name), known)}")
+
+    def is_pooled(self, model: str | None) -> bool:
+        return any(model in models for models in self.pools.values())
+
+    def expect_not_parked(self, name: str | None, model: str | None) -> None:
+        """Fails if only parked nodes go by this name and have this model, and no router wakes one."""
+
+        def fits(one: Endpoint) -> bool:
+            return name in (None, *one.names) and model in (None, *one.models)
+
+        is_woken = self.is_pooled(model) if model else bool(self.pools)
+        if any(map(fits, self.endpoints)) or (is_woken and (name is None or name in self.pools)):
+            return
+        if why := next((why for one, why in self.parked if fits(one)), None):
+            raise GpunodeError(why)
 
     def choices(self, name: str | None, model: str | None) -> list[Endpoint]:
         """Returns the router unless an endpoint is named, or else one engine on each of its nodes.
 
-        The nodes that the last `up` reached come first.
+        A pool's name also leads to the router. The nodes that the last `up` reached come first.
         """
+        if not self.is_limited:
+            self.expect_not_parked(name, model)
         if self.router and name is None:
             return [self.router]
+        is_direct = any(
+            name in one.names and model in (None, *one.models) for one in self.endpoints
+        )
+        if self.router and name in self.pools and not is_direct:
+            return [self.router.model_copy(update={"models": self.pools[name]})]
         found = self.matching(name)
         # A model that was put there by hand is not in the state, and may still be asked for.
         found = [endpoint for endpoint in found if model in endpoint.models] or found

@@ -27,6 +27,7 @@ class ExportedResource(TypedDict):
     type: str
     delete: NotRequired[bool]  # it has been replaced, and waits to be deleted
     modified: NotRequired[str]
+    inputs: NotRequired[Json]
     outputs: NotRequired[Json]
 
 

@@ -26,9 +26,9 @@ from gpunode.state.resources.keys import (
     CertificateProperties,
     IdentityProperties,
 )
-from gpunode.state.resources.machine import ClaimProperties, MachineProperties
+from gpunode.state.resources.machine import ClaimProperties, FirewallProperties, MachineProperties
 from gpunode.state.resources.router import RouterProperties
-from gpunode.state.resources.step import StepProperties
+from gpunode.state.resources.step import StepProperties, workers_of
 
 _SECRET_MARK = "4dabf18193072939515e22adb298388d"  # Pulumi's key for a special value
 
@@ -72,7 +72,9 @@ class Node:
     machine: MachineProperties | None = field(default=None, repr=False)
     host: HostProperties | None = field(default=None, repr=False)  # after its preflight
     login: Connection | None = field(default=None, repr=False)  # the host's
-    phase: Phase = Phase.RUNNING  # as of the last `up` or `refresh`
+    phase: Phase = Phase.RUNNING  # as of the last `up` or `refresh`, unless `present` has looked
+    is_gone: bool = False  # only `present` finds that out; it then counts as parked
+    allow_from: list[str] = field(default_factory=list)  # whom its cloud's firewall admits to SSH
     steps: dict[str, StepProperties] = field(default_factory=dict, repr=False)  # that succeeded
     changed: float = 0  # when an `up` last changed its machine or its limits, as `time.time()`
 
@@ -86,11 +88,19 @@ class Node:
         return (self.machine and self.machine.get("prices")) or spending.FREE
 
     @property
+    def is_pooled(self) -> bool:
+        """Says whether a router parks and wakes it. It then admits nobody else."""
+        return self.parking.is_scaled
+
+    @property
     def parked_text(self) -> str:
         """Tells the user that the node is parked, and how to wake it."""
-        by_edit = self.parking.way_back == "edit"
-        fix = "write state: running, and run pulumi up" if by_edit else "run gpunode resume"
-        return f"{self.name} is parked; {fix}"
+        if self.parking.is_wanted:
+            return f"{self.name} is parked; write state: running, and run pulumi up"
+        if self.is_gone:
+            return f"{self.name} has no machine any longer; run gpunode resume to rent another"
+        also = ", or send the router a request" if self.is_pooled else ""
+        return f"{self.name} is parked; run gpunode resume{also}"
 
     @property
     def connection(self) -> Connection:
@@ -207,6 +217,13 @@ class State:
         elif kind == "Machine" and (node := self.nodes.get(name.removesuffix("/machine"))):
             node.machine = cast(MachineProperties, values)
             node.phase = Phase.of(node.machine)
+            # Only the inputs follow a context that has changed alone.
+            inputs = cast(
+                MachineProperties, properties.unpack(_revealed(resource.get("inputs", {})))
+            )
+            node.allow_from = (inputs or node.machine)["context"].get("allow_from", [])
+        elif kind == "Firewall" and (node := self.nodes.get(name.removesuffix("/firewall"))):
+            node.allow_from = cast(FirewallProperties, values)["allow_from"]
         elif kind == "Host" and (node := self.nodes.get(name)):
             self._add_host(node, cast(HostProperties, values))
         elif kind == "Step":
@@ -272,6 +289,14 @@ class State:
         """Returns the nodes of these names or groups, or all without a name."""
         self.expect_nodes()
         return select(self.nodes, names)
+
+    def cluster_of(self, node: Node) -> list[Node]:
+        """Returns the nodes that park and wake with this one. A cluster's head comes first."""
+        for head in self.nodes.values():
+            workers = {name for step in head.steps.values() for name in workers_of(step)}
+            if workers and node.name in {head.name, *workers}:
+                return [head, *(one for one in self.nodes.values() if one.name in workers)]
+        return [node]
 
     def node(self, name: str | None) -> Node:
         """Returns the one node that `name` leaves, and refuses one whose machine is parked."""
