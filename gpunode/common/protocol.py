@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpunode.common.node_key import Key
     from gpunode.common.params.goods import Good
     from gpunode.common.params.step import StepRequest
+    from gpunode.common.pauses import Pause
 
 Args = TypeVar("Args")
 Event = TypeVar("Event")
@@ -169,6 +170,10 @@ class DeliverKeyArgs(TokenArgs):
     key: Key
 
 
+class PauseArgs(TokenArgs):
+    pauses: list[Pause]
+
+
 class LimitsReport(TypedDict, total=False):
     """What the watchdog last counted. It is empty on a node without limits."""
 
@@ -187,6 +192,7 @@ PARK: Call[TokenArgs, None] = Call("park")
 RESUME: Call[ResumeArgs, list[StepRequest]] = Call("resume")
 EXPECT_PARKING: Call[LayoutArgs, None] = Call("expect_parking")
 DELIVER_KEY: Call[DeliverKeyArgs, None] = Call("deliver_key")
+PAUSE: Call[PauseArgs, None] = Call("pause")
 LIMITS: Call[LayoutArgs, LimitsReport] = Call("limits")
 
 
@@ -199,7 +205,7 @@ class CheckArgs(LayoutArgs):
 
 class RunArgs(CheckArgs):
     owner: Owner
-    action: str  # `apply`, `remove`, or a cluster's phase
+    action: str  # `apply`, `remove`, `restart`, or a cluster's phase
     run_id: str  # asking again with the same id joins the run
     start: int  # the number of the first record to send
 
@@ -241,25 +247,70 @@ class StepState(TypedDict):
     warnings: list[str]  # of faults that an `up` would not mend
 
 
-class LogsArgs(LayoutArgs):
-    wanted: list[str]  # names of steps and services, or none for all
-    count: int
-    follow: bool
-
-
-class LogLine(_Text, total=False):
-    time: float  # known for a step's own output
-
-
-class LogEvent(TypedDict):
-    source: str
-    records: list[LogLine | JournalRecord]
+class StepArgs(LayoutArgs):
+    name: str
 
 
 CHECK: Call[CheckArgs, list[str]] = Call("check")
 RUN: StreamingCall[RunArgs, RunEvent, RunOutcome] = StreamingCall("run")
 STEP_STATES: Call[LayoutArgs, dict[str, StepState]] = Call("step_states")
+# A cluster's head waits for this in the middle of a restart, once it has noted `HEAD_IS_STOPPED`.
+START_HEAD: Call[StepArgs, None] = Call("start_head")
+
+HEAD_IS_STOPPED = "waiting for the other nodes of the cluster to restart"
+
+
+# Logs and health.
+
+
+class LogsArgs(LayoutArgs):
+    wanted: list[str]  # names of steps and services, or none for all
+    count: int
+    follow: bool
+    positions: dict[str, str]  # those of an earlier call, to go on where that stopped
+
+
+class LogLine(_Text):
+    source: str
+    time: float
+    is_exact: bool  # else it was written at that time or earlier
+
+
+class LogEvent(TypedDict):
+    """The first event of a call tells only the time, and the second has the lines so far."""
+
+    now: float  # by the node's clock
+    records: list[LogLine]  # in the order of time
+    positions: dict[str, str]  # where each of the wanted sources now ends
+
+
+class EngineHealth(TypedDict):
+    type: str
+    version: str | None
+    restarts: int  # by its service manager, since gpunode or a boot last started it
+    hangs: int  # how many of those the liveness monitor caused
+
+
+class DiskHealth(TypedDict):
+    path: str
+    free_bytes: int
+    total_bytes: int
+
+
+class GpuHealth(TypedDict):
+    index: int
+    free_mib: int | None  # not known of a GPU that shares the machine's memory
+    total_mib: int | None
+
+
+class Health(TypedDict):
+    engines: dict[str, EngineHealth]
+    disks: list[DiskHealth]  # that of the models comes first
+    gpus: list[GpuHealth]
+
+
 LOGS: StreamingCall[LogsArgs, LogEvent, None] = StreamingCall("logs")
+HEALTH: Call[LayoutArgs, Health] = Call("health")
 
 
 # Copying files.

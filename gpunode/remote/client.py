@@ -7,6 +7,7 @@ from gpunode.common.facts import Facts, Hardware
 from gpunode.common.host import LayoutRecord, Owner
 from gpunode.common.node_key import Key
 from gpunode.common.params.step import StepRequest
+from gpunode.common.pauses import Pause
 from gpunode.remote.session import Session
 
 
@@ -113,6 +114,13 @@ class NodeClient:
             self.session, {"layout": self._layout, "token": token, "key": key}
         )
 
+    def pause(self, pauses: list[Pause]) -> None:
+        """Sets, renews or lifts pauses of the router that runs on this node."""
+        token = self._owner["token"]
+        protocol.PAUSE.send(
+            self.session, {"layout": self._layout, "token": token, "pauses": pauses}
+        )
+
     def limits(self) -> protocol.LimitsReport:
         return protocol.LIMITS.send(self.session, {"layout": self._layout})
 
@@ -143,16 +151,31 @@ class NodeClient:
         """Returns the node's own account of each step that has run on it."""
         return protocol.STEP_STATES.send(self.session, {"layout": self._layout})
 
+    def start_head(self, step: str) -> None:
+        """Tells a cluster's head, which is restarting, that all other ranks have started."""
+        protocol.START_HEAD.send(self.session, {"layout": self._layout, "name": step})
+
+    def health(self) -> protocol.Health:
+        """Returns the engines' versions and restarts, and the free disk and GPU memory."""
+        return protocol.HEALTH.send(self.session, {"layout": self._layout})
+
     def logs(
         self,
         wanted: list[str],
         count: int,
         follow: bool,
         on_event: Callable[[protocol.LogEvent], None],
+        positions: dict[str, str] | None = None,
     ) -> None:
-        """Passes on the last `count` lines of each log, and then new ones if `follow` is set."""
-        protocol.LOGS.send(
-            self.session,
-            {"layout": self._layout, "wanted": wanted, "count": count, "follow": follow},
-            on_event,
-        )
+        """Passes on the last `count` lines of each log, and then new ones if `follow` is set.
+
+        A log that has a position from an earlier event goes on from there.
+        """
+        request: protocol.LogsArgs = {
+            "layout": self._layout,
+            "wanted": wanted,
+            "count": count,
+            "follow": follow,
+            "positions": positions or {},
+        }
+        protocol.LOGS.send(self.session, request, on_event)

@@ -22,7 +22,7 @@ class StepCode(NamedTuple):
     status: Check | None = None  # a check for `gpunode status`, which has no secrets
     warnings: Check | None = None  # for `gpunode status` too: faults that no `up` would mend
     log_files: Callable[[AnyJob], list[Path]] | None = None  # which `gpunode logs` shows too
-    phases: Mapping[str, Action] = {}  # further actions, by which a cluster switches together
+    phases: Mapping[str, Action] = {}  # further actions: a restart, or a cluster's switch
     after_saving: Callable[[AnyJob], None] | None = None  # once a good run is on record
     waits_for_packages: bool = True  # it first finishes an installation that was cut off
     is_foundation: bool = False  # all other steps are removed before it is

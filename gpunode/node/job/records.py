@@ -20,6 +20,8 @@ from gpunode.node.layout import Layout
 from gpunode.node.system import locks
 
 FORMAT = 1
+RESTART, RESUMED = "restart", "resumed"
+UNCHANGING = (RESTART, RESUMED)  # the actions that change no setting
 _RUNS_KEPT = 3
 
 
@@ -130,6 +132,15 @@ class StepFiles:
         runs = self.runs()
         return read_run(runs[-1]) if runs else {}
 
+    def _last_change(self) -> Path | None:
+        runs = reversed(self.runs())
+        return next((run for run in runs if read_run(run).get("action") not in UNCHANGING), None)
+
+    def last_change(self) -> Run:
+        """Returns the last run that could change a setting. No other mends a failed change."""
+        folder = self._last_change()
+        return read_run(folder) if folder else {}
+
     def run_under_way(self) -> Run | None:
         run = self.last_run()
         return run if run and not run.get("outcome") and self.is_running() else None
@@ -143,7 +154,7 @@ class StepFiles:
             files.write_json(self._record_file, concealed)
         runs = self.runs()
         number = int(runs[-1].name.split("-")[0]) + 1 if runs else 1
-        for old in runs[: 1 - _RUNS_KEPT]:
+        for old in set(runs[: 1 - _RUNS_KEPT]) - {self._last_change()}:
             files.remove(old)
         folder = self.folder / "runs" / f"{number:08d}-{run_id}"
         run: Run = {"id": run_id, "action": action, "fingerprint": fingerprint}

@@ -12,7 +12,13 @@ from gpunode.common.protocol import RunEvent, RunOutcome
 from gpunode.node import steps
 from gpunode.node.job import spawner
 from gpunode.node.job.journal import JournalReader
-from gpunode.node.job.records import RunnerRequest, StepFiles, read_run, request_fingerprint
+from gpunode.node.job.records import (
+    RESTART,
+    RunnerRequest,
+    StepFiles,
+    read_run,
+    request_fingerprint,
+)
 from gpunode.node.system import locks, reach
 
 Emit = Callable[[RunEvent], None]
@@ -40,7 +46,8 @@ def _with_todays_proxy(stored: StepFiles, step: StepRequest) -> StepRequest:
 def check(stored: StepFiles, step: StepRequest) -> list[str]:
     """Returns how the node differs from what the step left there."""
     if stored.is_running():
-        return ["a run is still under way"]
+        # A restart changes nothing, and the engine is down on purpose meanwhile.
+        return [] if stored.last_run().get("action") == RESTART else ["a run is still under way"]
     todays = _with_todays_proxy(stored, step)
     job = stored.job(todays)
     reach.use_proxy(todays["context"]["mirror"])
@@ -50,7 +57,7 @@ def check(stored: StepFiles, step: StepRequest) -> list[str]:
         return ["the node holds other settings"]
     drift = [job.mask(text) for text in steps.code_of(step["kind"]).check(job)]
     # As after a bad change was taken back: one more run clears the failure from `status`.
-    failed = stored.last_run().get("outcome", {}).get("result") is None
+    failed = stored.last_change().get("outcome", {}).get("result") is None
     return drift or (["its last run did not succeed"] if failed else [])
 
 
@@ -83,7 +90,9 @@ def start_or_join(
             if steps.code_of(step["kind"]).is_interruptible:
                 stored.stop()
             if turn % 20 == 0:
-                emit({"waiting": "waiting for an earlier run with other settings to end"})
+                earlier = "a restart" if run["action"] == RESTART else "an earlier run"
+                more = "" if RESTART in (action, run["action"]) else " with other settings"
+                emit({"waiting": f"waiting for {earlier}{more} to end"})
         time.sleep(0.1)
     raise AssertionError("unreachable")
 

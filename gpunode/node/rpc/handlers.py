@@ -155,6 +155,13 @@ def _deliver_key(args: protocol.DeliverKeyArgs) -> None:
     Folder(_expect_ours(_layout(args), args["token"])).deliver(own_code.archive, args["key"])
 
 
+@_answers(protocol.PAUSE)
+def _pause(args: protocol.PauseArgs) -> None:
+    from gpunode.node.router import pausing
+
+    pausing.put(_expect_ours(_layout(args), args["token"]), args["pauses"])
+
+
 @_answers(protocol.LIMITS)
 def _limits(args: protocol.LayoutArgs) -> protocol.LimitsReport:
     return Folder(_layout(args)).report()
@@ -195,11 +202,25 @@ def _step_states(args: protocol.LayoutArgs) -> dict[str, protocol.StepState]:
     return reports.step_states(_layout(args))
 
 
+@_answers(protocol.START_HEAD)
+def _start_head(args: protocol.StepArgs) -> None:
+    from gpunode.node.serving import restart
+
+    restart.start_head(_layout(args), args["name"])
+
+
 @_streams(protocol.LOGS)
 def _logs(args: protocol.LogsArgs, emit: Callable[[protocol.LogEvent], None]) -> None:
-    from gpunode.node.rpc import reports
+    from gpunode.node.logs import timeline
 
-    reports.stream_logs(_layout(args), args["wanted"], args["count"], args["follow"], emit)
+    timeline.stream(_layout(args), args, emit)
+
+
+@_answers(protocol.HEALTH)
+def _health(args: protocol.LayoutArgs) -> protocol.Health:
+    from gpunode.node.rpc import health
+
+    return health.report(_layout(args))
 
 
 @_answers(protocol.DESCRIBE)

@@ -20,10 +20,10 @@ from gpunode.node import services
 from gpunode.node.access import entrances
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import TAIL_LINES
-from gpunode.node.job.records import StepFiles
+from gpunode.node.job.records import RESTART, RESUMED, StepFiles
 from gpunode.node.limits import parking
 from gpunode.node.limits.folder import Folder
-from gpunode.node.serving import gate, proxy, served
+from gpunode.node.serving import gate, proxy, restart, resumed, served
 from gpunode.node.serving.drain import Drain
 from gpunode.node.serving.endpoint import Endpoint, ServeJob
 from gpunode.node.system.explain import first_fatal
@@ -60,14 +60,14 @@ def apply(job: ServeJob) -> ServeResult:
     replaced: dict[str, float] = before.get("replaced", {}) if before else {}
     # A run that was cut off may have switched without testing.
     untested = job.layout.steps / job.name / "untested"
-    resumed = parking.resume_mark(job.layout, job.name)
+    resume_mark = parking.resume_mark(job.layout, job.name)
     is_new = not previous or affecting_service(previous) != affecting_service(job.params)
-    if is_new or untested.exists() or resumed.exists():
+    if is_new or untested.exists() or resume_mark.exists():
         figures = {}
     # One that merely goes on running needs nothing of what a leaving engine holds.
     takes_over = is_new or untested.exists() or not endpoint.manager.pid(endpoint.engine_name)
     untested.touch()
-    resumed.unlink(missing_ok=True)
+    resume_mark.unlink(missing_ok=True)
     with Drain(job) as drain:
         try:
             leaving = _pause_leaving_engines(job, drain) if takes_over else []
@@ -236,6 +236,13 @@ CODE = StepCode(
     apply,
     remove,
     status=check,
-    phases={"prepare": prepare, "pause": pause, "join": join, "restore": restore},
+    phases={
+        "prepare": prepare,
+        "pause": pause,
+        "join": join,
+        "restore": restore,
+        RESTART: restart.run,
+        RESUMED: resumed.await_answers,
+    },
     after_saving=entrances.follow,
 )

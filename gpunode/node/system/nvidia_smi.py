@@ -60,3 +60,12 @@ def query(name: str) -> GpuReport:
         for row in rows
     ]
     return {"gpus": found, "gpu_error": None, "gpu_fault": None}
+
+
+def memory(name: str | None) -> list[tuple[int | None, int | None]]:
+    """Returns each GPU's total and free memory in MiB. It is empty if the program fails."""
+    if not (path := program(name or "nvidia-smi")):
+        return []
+    status, lines = _run(path, ["memory.total", "memory.free"])
+    rows = [[int(c) if c.strip().isdigit() else None for c in line.split(",")] for line in lines]
+    return [] if status else [(row[0], row[1]) for row in rows if len(row) == 2]
