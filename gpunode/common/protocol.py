@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gpunode.common.params.goods import Good
     from gpunode.common.params.step import StepRequest
     from gpunode.common.pauses import Pause
+    from gpunode.common.spending import Interval
 
 Args = TypeVar("Args")
 Event = TypeVar("Event")
@@ -170,6 +171,14 @@ class DeliverKeyArgs(TokenArgs):
     key: Key
 
 
+class HoldArgs(TokenArgs):
+    is_held: bool
+
+
+class IntervalsArgs(TokenArgs):
+    intervals: list[Interval]
+
+
 class PauseArgs(TokenArgs):
     pauses: list[Pause]
 
@@ -182,6 +191,8 @@ class LimitsReport(TypedDict, total=False):
     failure: str | None
     enforced_by: str
     then: str
+    spent: str  # a clause, if a budget keeps the node from running; it says until when
+    is_parked: bool  # an owned host's services are stopped
 
 
 CLAIM: Call[ClaimArgs, None] = Call("claim")
@@ -192,6 +203,9 @@ PARK: Call[TokenArgs, None] = Call("park")
 RESUME: Call[ResumeArgs, list[StepRequest]] = Call("resume")
 EXPECT_PARKING: Call[LayoutArgs, None] = Call("expect_parking")
 DELIVER_KEY: Call[DeliverKeyArgs, None] = Call("deliver_key")
+HOLD: Call[HoldArgs, None] = Call("hold")
+WAKE: Call[TokenArgs, None] = Call("wake")
+INTERVALS: Call[IntervalsArgs, list[Interval]] = Call("intervals")
 PAUSE: Call[PauseArgs, None] = Call("pause")
 LIMITS: Call[LayoutArgs, LimitsReport] = Call("limits")
 

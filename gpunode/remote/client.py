@@ -1,6 +1,6 @@
 """A typed client of a node, with one method for each call of `gpunode.common.protocol`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gpunode.common import protocol
 from gpunode.common.facts import Facts, Hardware
@@ -8,6 +8,7 @@ from gpunode.common.host import LayoutRecord, Owner
 from gpunode.common.node_key import Key
 from gpunode.common.params.step import StepRequest
 from gpunode.common.pauses import Pause
+from gpunode.common.spending import Interval
 from gpunode.remote.session import Session
 
 
@@ -112,6 +113,24 @@ class NodeClient:
         token = self._owner["token"]
         protocol.DELIVER_KEY.send(
             self.session, {"layout": self._layout, "token": token, "key": key}
+        )
+
+    def set_held(self, is_held: bool) -> None:
+        """Leaves or removes the mark by which routers know that `gpunode park` parked the node."""
+        token = self._owner["token"]
+        protocol.HOLD.send(
+            self.session, {"layout": self._layout, "token": token, "is_held": is_held}
+        )
+
+    def wake(self) -> None:
+        """Undoes a parking and its hold. Unlike `resume`, it leaves no step to be run again."""
+        protocol.WAKE.send(self.session, {"layout": self._layout, "token": self._owner["token"]})
+
+    def intervals(self, known: Sequence[Interval] = ()) -> list[Interval]:
+        """Gives the node these intervals, and returns them together with its own."""
+        token = self._owner["token"]
+        return protocol.INTERVALS.send(
+            self.session, {"layout": self._layout, "token": token, "intervals": list(known)}
         )
 
     def pause(self, pauses: list[Pause]) -> None:

@@ -26,6 +26,7 @@ from gpunode.node.rpc import own_code, transfer
 
 if TYPE_CHECKING:
     from gpunode.common.facts import Facts, Hardware
+    from gpunode.common.spending import Interval
 
 # By the call's name. Each takes the arguments as they came over the wire, and a sender of events.
 HANDLERS: dict[str, Callable[[Any, Callable[[object], None]], object]] = {}
@@ -153,6 +154,21 @@ def _expect_parking(args: protocol.LayoutArgs) -> None:
 @_answers(protocol.DELIVER_KEY)
 def _deliver_key(args: protocol.DeliverKeyArgs) -> None:
     Folder(_expect_ours(_layout(args), args["token"])).deliver(own_code.archive, args["key"])
+
+
+@_answers(protocol.HOLD)
+def _hold(args: protocol.HoldArgs) -> None:
+    parking.set_held(_expect_ours(_layout(args), args["token"]), args["is_held"])
+
+
+@_answers(protocol.WAKE)
+def _wake(args: protocol.TokenArgs) -> None:
+    parking.wake(_expect_ours(_layout(args), args["token"]))
+
+
+@_answers(protocol.INTERVALS)
+def _intervals(args: protocol.IntervalsArgs) -> list[Interval]:
+    return Folder(_expect_ours(_layout(args), args["token"])).intervals(args["intervals"])
 
 
 @_answers(protocol.PAUSE)
