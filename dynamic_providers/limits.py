@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import cast
 
-from dynamic_providers._shared import cloud
+from dynamic_providers._shared import cloud, spending
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers.step import Step, StepLifecycle, connection_of, patience_of
 from gpunode.clouds.capabilities import SupportsSelfStop
@@ -14,7 +14,13 @@ from gpunode.common.node_key import Key
 from gpunode.common.params.limits import LimitsResult
 from gpunode.plan.steps import kinds
 from gpunode.state.rental import node_token
-from gpunode.state.resources.step import NodeCloud, StepInputs, StepProperties, machine_of
+from gpunode.state.resources.step import (
+    NodeCloud,
+    StepContext,
+    StepInputs,
+    StepProperties,
+    machine_of,
+)
 
 
 def _token(props: StepInputs, place: NodeCloud) -> str:
@@ -63,6 +69,8 @@ class LimitsLifecycle(StepLifecycle):
             raise _unenforceable(error.message.partition("; ")[0]) from None
         _deliver(news, key)
         context = news["context"] | {"life": news["machine"]}  # which changes with each resume
+        counted = spending.for_watchdog(news, "budget" in kinds.LIMITS.params_of(news))
+        context = cast(StepContext, {**context, **counted})  # for this run only: it is not stored
         result = cast(LimitsResult, super().apply(news | {"context": context}))
         if result.get("is_unchanged", False):  # so the former key is still needed
             raise _unenforceable(f"{result['reason']}; its watchdog is left as it was")
