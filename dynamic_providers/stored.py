@@ -13,8 +13,9 @@ from typing import Any, cast
 from pulumi import dynamic
 
 from dynamic_providers._pulumi import config, values
-from dynamic_providers._shared import errors, handover, process
+from dynamic_providers._shared import errors, handover, process, resource_log
 from dynamic_providers._shared.lifecycle import Lifecycle
+from dynamic_providers._shared.pausing import PAUSING
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import this_run
 from gpunode.common.errors import GpunodeError
@@ -97,6 +98,7 @@ class Provider(dynamic.ResourceProvider):
             _news = _news | {"context": _olds["context"]}
         olds, news = _unpacked(_olds), _unpacked(_news)
         with errors.plain_errors(news):
+            PAUSING.learn(olds)
             lifecycle = _lifecycle(news)
             changed = lifecycle.changes(olds, news)
             replaces = lifecycle.replacements(olds, news)
@@ -106,14 +108,17 @@ class Provider(dynamic.ResourceProvider):
 
     def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
         news = _unpacked(props)
-        with errors.plain_errors(news), _noting_failure(news):
+        with errors.plain_errors(news), _noting_failure(news), resource_log.operation(news):
+            PAUSING.before(news)
             made = _lifecycle(news).create(news)
+            PAUSING.after(None, made)
         return dynamic.CreateResult(news["title"], properties.pack(made))
 
     def read(self, id_: str, props: dict[str, Any]) -> dynamic.ReadResult:
         olds = _unpacked(props)
         try:
-            with errors.plain_errors(olds):
+            with errors.plain_errors(olds), resource_log.operation(olds):
+                PAUSING.learn(olds)
                 lifecycle = _lifecycle(olds)
                 found = lifecycle.read(olds)
         except errors.Error as error:
@@ -130,13 +135,17 @@ class Provider(dynamic.ResourceProvider):
         self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]
     ) -> dynamic.UpdateResult:
         olds, news = _unpacked(_olds), _unpacked(_news)
-        with errors.plain_errors(news), _noting_failure(news):
+        with errors.plain_errors(news), _noting_failure(news), resource_log.operation(news):
+            PAUSING.before(olds, news)
             changed = _lifecycle(news).update(olds, news)
+            PAUSING.after(olds, changed)
         return dynamic.UpdateResult(properties.pack(changed))
 
     def delete(self, _id: str, _props: dict[str, Any]) -> None:
         olds = _unpacked(_props)
-        with errors.plain_errors(olds):
+        with errors.plain_errors(olds), resource_log.operation(olds):
             lifecycle = _lifecycle(olds)
             if (olds["lifecycle"], lifecycle.identity(olds)) not in this_run().declared:
+                PAUSING.before(olds)
                 lifecycle.delete(olds)
+                PAUSING.after(olds, None)

@@ -15,6 +15,7 @@ from gpunode.common.errors import GpunodeError
 
 if TYPE_CHECKING:
     from gpunode.control.profile import Profile
+    from gpunode.control.state import State
     from gpunode.router.usage import Row
 
 _ANSWER_SECONDS = 60
@@ -29,12 +30,12 @@ def command(
     stack: Stack = None,
 ) -> None:
     """Show the requests and tokens that the router has counted, by client and model."""
-    start = _moment(since) if since is not None else 0
+    start = moment(since) if since is not None else 0
     if profile:
         own = read_profile(profile, stack, None)
         rows = _from_the_router(own, start) if own.router else _from_the_file(own.folder, start)
     else:
-        rows = _of_the_stack(stack, start)
+        rows = rows_of(read_state(stack), start)
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:
@@ -43,7 +44,7 @@ def command(
         print("No request was counted. Only those through the router are.", file=sys.stderr)
 
 
-def _moment(text: str) -> float:
+def moment(text: str) -> float:
     from pydantic import TypeAdapter
 
     from gpunode.spec.values import Duration
@@ -59,10 +60,9 @@ def _moment(text: str) -> float:
     )
 
 
-def _of_the_stack(stack: str | None, since: float) -> "list[Row]":
+def rows_of(state: "State", since: float) -> "list[Row]":
     from gpunode.control import clients, present
 
-    state = read_state(stack)
     if not (state.router and state.router.get("node")):
         return _from_the_file(state.usage_folder(), since)
     state = present.look(state, [node for node in state.nodes.values() if node.router_step])

@@ -30,17 +30,23 @@ def by_park(first_name: str, is_lifted: bool = False) -> Pause:
     return {"name": f"park/{first_name}", "node": first_name, "reason": reason, "seconds": seconds}
 
 
+def file_name(pause: Pause) -> str:
+    return f"{files.fingerprint(pause['name'])}.json"
+
+
+def text_of(pause: Pause) -> str:
+    until = None if pause["seconds"] is None else time.time() + pause["seconds"]
+    return json.dumps({"node": pause["node"], "reason": pause["reason"], "until": until})
+
+
 def put(router_folder: Path, pause: Pause) -> None:
-    """Sets, renews or lifts a pause. Root may write it, and the router's own user must read it."""
-    path = router_folder / FOLDER / f"{files.fingerprint(pause['name'])}.json"
-    if (seconds := pause["seconds"]) == 0:
+    """Sets, renews or lifts a pause. On a node, `gpunode.node.router.pausing` does that."""
+    path = router_folder / FOLDER / file_name(pause)
+    if pause["seconds"] == 0:
         path.unlink(missing_ok=True)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    until = None if seconds is None else time.time() + seconds
-    files.write(
-        path, json.dumps({"node": pause["node"], "reason": pause["reason"], "until": until})
-    )
+    else:
+        router_folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        files.write(path, text_of(pause))
 
 
 def in_force(router_folder: Path) -> dict[str, str]:

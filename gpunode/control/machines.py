@@ -36,7 +36,7 @@ class Machines:
 
     def __init__(self, state: State, report: ReportFor = Unreported) -> None:
         self.state = state
-        self._report = report
+        self.report = report
         self._keys: dict[str, str | None] | None = None
         self._reading = threading.Lock()
 
@@ -52,7 +52,7 @@ class Machines:
 
     def read_again(self) -> "Machines":
         """Reads the state and the keys as they are now, and fails unless both can be read."""
-        fresh = Machines(State(self.state.project), self._report)
+        fresh = Machines(State(self.state.project), self.report)
         fresh.keys()
         return fresh
 
@@ -119,7 +119,7 @@ class Machines:
             with contextlib.suppress(GpunodeError):  # parking needs no SSH
                 pool.client(node.connection, retry=False).expect_parking()
         keeps_address = node.parking.keeps_address
-        parked = [parking.park(cloud, i.id, keeps_address, self._report(node.name)) for i in found]
+        parked = [parking.park(cloud, i.id, keeps_address, self.report(node.name)) for i in found]
         if not (prices := [capabilities.price_of(cloud, i) for i in parked if i]):
             return "it has no machine"
         if cloud.tells_prices and not any(prices):
@@ -130,5 +130,5 @@ class Machines:
         """Deletes the node's machines, and returns a clause as `park` does."""
         assert node.claim  # the stack file refuses `then: destroy` on any other host
         for instance in self.of(node):
-            removal.destroy(self._cloud(node.claim), instance.id, self._report(node.name))
+            removal.destroy(self._cloud(node.claim), instance.id, self.report(node.name))
         return "its machine is deleted; pulumi destroy deletes what else it has"

@@ -1,31 +1,59 @@
-"""Parks nodes at once, and prepares the `pulumi up` that resumes them."""
+"""Parks nodes at once, and keeps the router from waking them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from gpunode.common.errors import GpunodeError
+from gpunode.common.pauses import Pause
+from gpunode.control import pausing, present
+from gpunode.control.cost import budgets
 from gpunode.control.machines import Machines
 from gpunode.control.parallel import for_each
-from gpunode.control.project import Project, find_pulumi
-from gpunode.control.state import Node, State, select
-from gpunode.state.parking import resume_variables
-from gpunode.state.resources.step import workers_of
+from gpunode.control.state import Node, State
+from gpunode.remote import pool
 
 
-class Command(NamedTuple):
-    """Describes a program for the caller to run in the project's folder, where it may ask."""
-
-    arguments: list[str]
-    variables: dict[str, str]  # to add to the environment
-
-
-def nodes_to_park(state: State, names: Sequence[str]) -> list[Node]:
-    """Returns the named nodes with the rest of their clusters, which would bill for nothing."""
-    chosen = {node.name for node in state.select(names)}
-    for head in state.nodes.values():
-        members = {head.name, *(w for step in head.steps.values() for w in workers_of(step))}
-        chosen |= members if members & chosen else set()
+def with_clusters(state: State, names: Sequence[str]) -> list[Node]:
+    """Returns the named nodes with the rest of their clusters, which work only as a whole."""
+    chosen = {one.name for node in state.select(names) for one in state.cluster_of(node)}
     return [node for name, node in state.nodes.items() if name in chosen]
+
+
+def router_homes(state: State) -> list[Node]:
+    """Returns the running nodes that have a router. While it moves, there are two."""
+    homes = (node for node in state.nodes.values() if node.router_step and node.login)
+    return [node for node in homes if not (node.claim and node.phase.is_parked)]
+
+
+def tell_routers(machines: Machines, given: Sequence[Pause], is_pooled: bool) -> None:
+    """Sets or lifts pauses here, and for a pool on the router's node, unless that is dead."""
+    pausing.in_folder(machines.state.usage_folder())(given)
+    for home in router_homes(machines.state) if is_pooled else ():
+        try:
+            pausing.on_node(home.connection)(given)
+        except GpunodeError as error:
+            machines.report(home.name).warn(f"its router could not be told: {error}")
+
+
+def _drain(machines: Machines, node: Node) -> None:
+    """Lets the running answers finish. A node that does not answer is parked all the same."""
+    if not node.login or (node.claim and node.phase.is_parked):
+        return
+    report, is_told = machines.report(node.name), False
+
+    def show(stream: str, text: str) -> None:
+        nonlocal is_told
+        if stream == "warning":
+            report.warn(text)
+        elif not is_told:
+            is_told = True
+            report.note(text)
+
+    with contextlib.suppress(GpunodeError):
+        client = pool.client(node.connection)
+        if node.is_pooled:
+            client.set_held(True)  # for the routers on other machines
+        client.drain(show)
 
 
 def park(machines: Machines, nodes: Sequence[Node], on_parked: Callable[[Node, str], None]) -> None:
@@ -33,39 +61,28 @@ def park(machines: Machines, nodes: Sequence[Node], on_parked: Callable[[Node, s
 
     `on_parked` gets each node as soon as it is done, with a clause on what became of it.
     """
+    state = machines.state
 
     def one(node: Node) -> str | None:
         try:
             outcome = machines.park(node)
         except GpunodeError as error:
             return f"{node.name} is not parked: {error}"
+        present.note_move(state, node)
         on_parked(node, outcome)
         return None
 
-    if failures := list(filter(None, for_each(one, nodes))):
+    def together(cluster: Sequence[Node]) -> list[str | None]:
+        for_each(lambda node: _drain(machines, node), cluster)  # a head needs its workers for that
+        budgets.witness(state, cluster)
+        failures = for_each(one, cluster)
+        budgets.witness(state, cluster)
+        return failures
+
+    by_hand = [pausing.by_hand(node.first_name, node.is_pooled) for node in nodes]
+    try:
+        tell_routers(machines, by_hand, any(node.is_pooled for node in nodes))
+    except GpunodeError as error:  # nothing may keep a node billing
+        machines.report("the router").warn(f"it could not be paused: {error}")
+    if failures := [f for its in for_each(together, state.clusters(nodes)) for f in its if f]:
         raise GpunodeError("\n".join(failures))
-
-
-def nodes_to_resume(project: Project, names: Sequence[str]) -> list[str]:
-    """Returns the named nodes with the rest of their clusters, unless the stack file parks them."""
-    chosen = select({plan.name: plan for plan in project.plan()[1].nodes}, names)
-    held = sorted({plan.group for plan in chosen if plan.parking.is_wanted})
-    waking = {plan.name for plan in chosen if not plan.parking.is_wanted}
-    if held and (names or not waking):
-        fix = "write running, and run pulumi up"
-        raise GpunodeError(f"gpunode:groups.{held[0]}.state is parked; {fix}")
-    if not waking:
-        raise GpunodeError("the stack file has no nodes; name another stack with --stack")
-    for plan in chosen:
-        waking.update(plan.cluster.members if plan.cluster else ())
-    return sorted(waking)
-
-
-def resume_command(project: Project, nodes: Sequence[str], asks: bool) -> Command:
-    """Returns the `pulumi up` that wakes these nodes and no others.
-
-    Only Pulumi can record a machine's new address and run the steps that are pending.
-    """
-    arguments = [find_pulumi(project.folder), "up", "--refresh", *project.stack_flags]
-    arguments += [] if asks else ["--yes", "--skip-preview"]
-    return Command(arguments, resume_variables(nodes))

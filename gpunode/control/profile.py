@@ -105,7 +105,7 @@ class Profile(BaseModel):
         return any(model in models for models in self.pools.values())
 
     def expect_not_parked(self, name: str | None, model: str | None) -> None:
-        """Fails if only parked nodes go by this name and have this model, and no router wakes one."""
+        """Fails if only parked nodes go by this name and have this model, outside a pool."""
 
         def fits(one: Endpoint) -> bool:
             return name in (None, *one.names) and model in (None, *one.models)

@@ -26,6 +26,7 @@ class ExportedResource(TypedDict):
     urn: str
     type: str
     delete: NotRequired[bool]  # it has been replaced, and waits to be deleted
+    created: NotRequired[str]
     modified: NotRequired[str]
     inputs: NotRequired[Json]
     outputs: NotRequired[Json]
@@ -103,6 +104,10 @@ class Project:
             if path and not path.startswith("~")
         }
         return login.model_copy(update=full)
+
+    def usage_folder(self, stack: str) -> Path:
+        """Returns the folder of a router on this machine, for the stack with this first name."""
+        return self.folder / ".gpunode" / "_usage" / stack
 
     def run(
         self, *arguments: str, environment: Mapping[str, str] | None = None

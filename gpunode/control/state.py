@@ -77,6 +77,7 @@ class Node:
     allow_from: list[str] = field(default_factory=list)  # whom its cloud's firewall admits to SSH
     steps: dict[str, StepProperties] = field(default_factory=dict, repr=False)  # that succeeded
     changed: float = 0  # when an `up` last changed its machine or its limits, as `time.time()`
+    created: float = 0  # when its host joined the stack
 
     @property
     def pending(self) -> list[str]:
@@ -177,6 +178,7 @@ class State:
         self.router_key = ""  # with which it calls the nodes; it is no client's
         self.nodes: dict[str, Node] = {}
         self.published_url = ""
+        self.ledger = ""  # the record of what the nodes have cost, as its resource stores it
         self.published: dict[str, dict[str, PublishedEndpoint]] = {}  # by the last good `up`
         for resource in project.resources():  # a parent comes before its children
             if not resource.get("delete", False):
@@ -210,6 +212,8 @@ class State:
             self.api_keys[key["client"]] = key["key"]
         elif kind == "Router":
             self.router = cast(RouterProperties, values)
+        elif kind == "Ledger":
+            self.ledger = values.get("record", "")
         elif kind == NODE:
             self._add_node(name, resource["urn"], cast(NodeOutputs, values))
         elif kind == "Claim" and (node := self.nodes.get(name.removesuffix("/claim"))):
@@ -226,6 +230,8 @@ class State:
             node.allow_from = cast(FirewallProperties, values)["allow_from"]
         elif kind == "Host" and (node := self.nodes.get(name)):
             self._add_host(node, cast(HostProperties, values))
+            if when := resource.get("created"):
+                node.created = datetime.datetime.fromisoformat(when).timestamp()
         elif kind == "Step":
             step = cast(StepProperties, values)
             if node := self.nodes.get(step["node"]):
@@ -277,7 +283,7 @@ class State:
         """Returns where a router on this machine counts. It outlasts a rename and a `destroy`."""
         first_names = (node.host["owner"]["stack"] for node in self.nodes.values() if node.host)
         name = next(first_names, self.name) or self.project.full_name().rpartition("/")[2]
-        return self.project.folder / ".gpunode" / "_usage" / name
+        return self.project.usage_folder(name)
 
     def expect_nodes(self) -> None:
         if not self.nodes:
@@ -297,6 +303,10 @@ class State:
             if workers and node.name in {head.name, *workers}:
                 return [head, *(one for one in self.nodes.values() if one.name in workers)]
         return [node]
+
+    def clusters(self, nodes: Sequence[Node]) -> list[list[Node]]:
+        """Returns the cluster of each of the nodes, once."""
+        return list({its[0].name: its for its in map(self.cluster_of, nodes)}.values())
 
     def node(self, name: str | None) -> Node:
         """Returns the one node that `name` leaves, and refuses one whose machine is parked."""
