@@ -6,7 +6,7 @@ use, so a witness who turns up later corrects the guess. Any two records can be 
 
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, PlainSerializer, PlainValidator, ValidationError
+from pydantic import BaseModel, GetPydanticSchema, PlainSerializer, PlainValidator, ValidationError
 
 from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
@@ -36,9 +36,8 @@ def _row(one: Any) -> list[float]:
     return [one["start"], one["end"], int(one["running"]), one["usd_per_hour"]]
 
 
-StoredInterval = Annotated[
-    PlainDict[Interval], PlainValidator(_interval), PlainSerializer(_row, Any)
-]
+_Row = Annotated[Any, PlainValidator(_interval), PlainSerializer(_row, Any)]
+StoredInterval = Annotated[Interval, GetPydanticSchema(lambda _, schema_of: schema_of(_Row))]
 
 
 class Sum(NamedTuple):
