@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import cast
 
+from dynamic_providers._pulumi.values import is_unknown
 from dynamic_providers._shared import cloud, spending
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers.step import Step, StepLifecycle, connection_of, patience_of
@@ -61,7 +62,18 @@ def _unenforceable(reason: str) -> GpunodeError:
     )
 
 
+def _is_repriced(olds: StepInputs, news: StepInputs) -> bool:
+    """Says whether a watchdog that counts money counts at a price that no longer holds."""
+    before, now = olds["context"].get("usd_per_hour"), news["context"].get("usd_per_hour")
+    if olds.get("parked") or news.get("parked") or is_unknown(now):
+        return False
+    return before != now and "usd_per_month" in kinds.LIMITS.params_of(olds).get("budget", {})
+
+
 class LimitsLifecycle(StepLifecycle):
+    def changes(self, olds: StepProperties, news: StepInputs) -> list[str]:
+        return super().changes(olds, news) + ["context"] * _is_repriced(olds, news)
+
     def apply(self, news: StepInputs) -> Mapping[str, object]:
         try:
             key = _new_key(news)
@@ -69,7 +81,7 @@ class LimitsLifecycle(StepLifecycle):
             raise _unenforceable(error.message.partition("; ")[0]) from None
         _deliver(news, key)
         context = news["context"] | {"life": news["machine"]}  # which changes with each resume
-        counted = spending.for_watchdog(news, "budget" in kinds.LIMITS.params_of(news))
+        counted = spending.for_watchdog(news, bool(kinds.LIMITS.params_of(news).get("budget")))
         context = cast(StepContext, {**context, **counted})  # for this run only: it is not stored
         result = cast(LimitsResult, super().apply(news | {"context": context}))
         if result.get("is_unchanged", False):  # so the former key is still needed

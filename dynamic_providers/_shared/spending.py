@@ -165,7 +165,7 @@ def for_watchdog(step: StepInputs, has_budget: bool) -> LimitsContext:
     if has_budget or (place and first_name not in _books.changed):
         account = _account(step, first_name)
     life = account.lives.get(machine_of(step).name) if account else None
-    found: LimitsContext = {"prices": (life and life.prices) or spending.FREE}
+    found: LimitsContext = {"prices": life.prices} if life and life.prices else {}
     if not (account and has_budget):
         return found
     now = time.time()
