@@ -53,6 +53,10 @@ class Layout:
         return self.state / "parked.json"
 
     @property
+    def held_file(self) -> Path:
+        return self.state / "held.json"
+
+    @property
     def steps(self) -> Path:
         return self.state / "steps"
 

@@ -43,6 +43,7 @@ class LimitsContext(Context, total=False):
     life: str  # for one run: it names the machine, and changes with each resume
     prices: Prices  # for one run: those of its machine
     intervals: list[Interval]  # for one run: the node's, also on its former machines
+    assumed: list[Interval]  # for one run: when those may have run unseen; only budgets count them
 
 
 class LimitsMemory(TypedDict, total=False):

@@ -20,7 +20,7 @@ _RELOAD_SECONDS = 10
 
 
 def _admit_to_router(job: BaseJob, keys: dict[str, str]) -> None:
-    has_changed = table.admit_only(job, keys)
+    has_changed = table.admit_only(job, keys, job.params.get("router_clients"))
     router = served.router(job.layout)
     # One that does not run reads the file when it starts.
     if has_changed and router and services.manager(job.layout).pid(table.NAME):

@@ -14,6 +14,7 @@ from gpunode.common.params.base import BaseResult
 from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.node.access.base_job import BaseJob
 from gpunode.node.layout import login_account
+from gpunode.node.limits.folder import Folder
 from gpunode.node.serving import served
 from gpunode.node.system import accounts, users_files
 
@@ -61,14 +62,22 @@ def _keys(job: BaseJob) -> dict[str, str]:
     return planned
 
 
-def _wanted(job: BaseJob) -> list[str]:
+def _options(ports: set[int]) -> str:
     # Forwarding cannot be allowed one way only, so the other is held to a port that takes root.
     options = ["restrict", 'command="false"', "port-forwarding"]
     options.append(f'permitlisten="127.0.0.1:{_NOWHERE}"')
-    for port in sorted(_ports(job)) or [_NOWHERE]:  # with no port named, all would be open
+    for port in sorted(ports) or [_NOWHERE]:  # with no port named, all would be open
         options += [f'permitopen="{host}:{port}"' for host in ("127.0.0.1", "localhost")]
-    keys = sorted(_keys(job).items())
-    return [f"{','.join(options)} {key}{_mark(job)}{client}" for client, key in keys]
+    return ",".join(options)
+
+
+def _wanted(job: BaseJob) -> list[str]:
+    routers, watchdogs = _ports(job), Folder(job.layout).read_settings().get("router_port")
+    clients = {port for port in routers if port != watchdogs}
+    return [
+        f"{_options(routers if client == ROUTER_CLIENT else clients)} {key}{_mark(job)}{client}"
+        for client, key in sorted(_keys(job).items())
+    ]
 
 
 def _lines(job: BaseJob) -> tuple[bytes, list[str]]:

@@ -10,12 +10,18 @@ from typing import NamedTuple
 from gpunode.common.host import LayoutRecord
 from gpunode.common.params.limits import LimitsParams, seconds_by_limit
 from gpunode.common.protocol import LimitsReport
+from gpunode.common.spending import Interval, Prices
 
 LONGEST_REBOOT = 900  # a node that was off for longer had been parked
 STARTING_SECONDS = 300  # for engines to load, and for the `up` that resumes a node to log in
 
 
-class Settings(LimitsParams):
+class _Spending(LimitsParams, total=False):
+    prices: Prices
+    assumed: list[Interval]
+
+
+class Settings(_Spending):
     """What the limits step stores for the watchdog."""
 
     layout: LayoutRecord
@@ -33,6 +39,9 @@ class Clock(LimitsReport, total=False):
     idle: float  # negative while the node is given time to start
     life: str
     max_uptime: float | None  # as it was set then
+    listens: bool  # on `router_port`
+    respite: float  # for how much longer a node that started although spent waits for an `up`
+    unsaved: list[Interval]  # those that are not in the ledger yet
 
 
 class Moment(NamedTuple):
@@ -51,6 +60,11 @@ class Moment(NamedTuple):
         return cls(f"{machine.boot_id()}/{ticks}", age, time.time())
 
 
+def was_resumed(clock: Clock, now: Moment, was_parked: bool) -> bool:
+    """Says whether a node that has booted since `clock` was parked, and not merely rebooted."""
+    return was_parked or now.time - now.age - clock["time"] > LONGEST_REBOOT
+
+
 def advanced(clock: Clock, settings: Settings, now: Moment, was_parked: bool) -> Clock:
     """Returns the clock as of `now`. `was_parked` says that parking was asked for since it ran."""
     if clock.get("boot") == now.boot:
@@ -59,7 +73,7 @@ def advanced(clock: Clock, settings: Settings, now: Moment, was_parked: bool) ->
     elif not clock:
         uptime, idle = now.age if settings["is_rented"] else 0, 0
     else:
-        is_resumed = was_parked or now.time - now.age - clock["time"] > LONGEST_REBOOT
+        is_resumed = was_resumed(clock, now, was_parked)
         uptime, idle = now.age + (0 if is_resumed else clock["uptime"]), -STARTING_SECONDS
     if clock.get("life") != settings["life"]:
         uptime = min(uptime, now.age)

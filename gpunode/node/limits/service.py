@@ -75,13 +75,6 @@ def restart(job: Job, folder: Folder) -> None:
     job.run(["/bin/sh", folder.script], "the watchdog did not start")
 
 
-def log(folder: Folder, after: str | None, limit: int) -> tuple[list[str], str | None]:
-    """Returns the watchdog's last lines and their end, as `Manager.log` does for a service."""
-    if isinstance(manager := services.manager(folder.layout), Systemd):
-        return manager.log(_NAME, after, limit)
-    return files.last_lines(folder.log, after, limit)
-
-
 def problems(folder: Folder) -> list[str]:
     if not locks.is_held(folder.lock):
         return ["the watchdog is not running"]

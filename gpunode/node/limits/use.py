@@ -12,6 +12,7 @@ import contextlib
 import fcntl
 import json
 import os
+import threading
 from pathlib import Path
 from typing import IO
 
@@ -28,6 +29,7 @@ _BUFFER = 32 << 20  # of a longer body, the rest is passed on as it comes
 _CLIENT_LEFT = 499
 _LOGGER = "http.log.access.use"
 _held: dict[Path, IO[bytes]] = {}
+_looking = threading.Lock()
 
 
 def _detour(address: str, **more: object) -> Json:
@@ -129,8 +131,9 @@ def hold(layout: Layout) -> None:
 def _is_held_by_an_operator(layout: Layout) -> bool:
     if not _operator_lock(layout).exists():
         return False
-    if lock := locks.try_lock(_operator_lock(layout)):
-        lock.close()
+    with _looking:  # or one thread would take another's look for an operator
+        if lock := locks.try_lock(_operator_lock(layout)):
+            lock.close()
     return not lock
 
 
@@ -145,6 +148,18 @@ def _has_a_login() -> bool:
             if int(terminal):
                 parents.add(int(parent))
     return any(names.get(parent, b"").startswith(b"sshd") for parent in parents)
+
+
+def deployment(layout: Layout) -> str:
+    """Names the step or the `up` that works on the node, or returns an empty string."""
+    if any(step.is_running() for step in StepFiles.all(layout)):
+        return "a step"
+    return "pulumi up" if _is_held_by_an_operator(layout) else ""
+
+
+def visitor(layout: Layout) -> str:
+    """Does as `deployment`, and also names a login."""
+    return deployment(layout) or ("a login" if _has_a_login() else "")
 
 
 def _was_served(line: bytes) -> bool:
@@ -169,14 +184,9 @@ class Use:
         self._ports &= {s.port for s in sockets if s.address == _ANSWERING}
         self._ports |= _proxy_ports(self._layout)
         requests = [*map(self._has_finished_one, self._ports), self._has_one_running(sockets)]
-        found = {
-            "a request": any(requests),
-            "a step": any(step.is_running() for step in StepFiles.all(self._layout)),
-            "pulumi up": _is_held_by_an_operator(self._layout),
-            "a login": _has_a_login(),
-            UNSEEN: _is_unseen(self._ports, sockets),
-        }
-        return next((name for name, is_there in found.items() if is_there), "")
+        if any(requests):
+            return "a request"
+        return visitor(self._layout) or (UNSEEN if _is_unseen(self._ports, sockets) else "")
 
     def _has_one_running(self, sockets: list[connections.Socket]) -> bool:
         """Says whether a request waits for the engine or moves. A stalled one does not count."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from pathlib import Path
@@ -11,14 +12,22 @@ from typing import cast
 from gpunode.common import files
 from gpunode.common.params.limits import counts_use, seconds_by_limit
 from gpunode.common.step_errors import StepError
+from gpunode.node import services
 from gpunode.node.layout import Layout
-from gpunode.node.limits import clock, parking, self_stop
+from gpunode.node.limits import clock, parking, self_stop, use
+from gpunode.node.limits.desk import Desk
 from gpunode.node.limits.folder import Folder
+from gpunode.node.limits.leaving import Leaving
+from gpunode.node.limits.meter import Meter, whole_budgets
 from gpunode.node.limits.peers import Peers
+from gpunode.node.limits.server import Server
 from gpunode.node.limits.use import UNSEEN, Use
+from gpunode.node.serving import gate
+from gpunode.node.serving.liveness.watch import Probe, probe_file
 from gpunode.node.system import locks
 
 _LONGEST_PAUSE = 60  # between two calls to the cloud
+_LONGEST_UP = 600  # for so long an `up` may go on after a budget is spent
 
 
 def machine_uuid() -> str:
@@ -43,43 +52,112 @@ class Watchdog:
         self._next_call, self._pause = 0.0, 1.0
         self._failure: str | None = None
         self._is_under_way_until = 0.0  # by a call that was, or may have been, accepted
+        self._spent_since: float | None = None
+        # Now, since an `up` replaces the zip from which its code would be imported later.
+        self._manager = services.manager(folder.layout)
+        self._meter = Meter(folder.ledger, settings, self._clock.get("unsaved", []))
+        self._leaving: Leaving | None = None  # because a budget is spent
+        self.desk = Desk(folder, settings, self._meter, _log)
+        self._server: Server | None = None
+        if port := settings.get("router_port"):
+            self._server = Server(folder.layout, port, self.desk, _log)
 
     def tick(self) -> None:
         folder, settings, now = self._folder, self._settings, clock.Moment.now()
-        asked, is_new_boot = files.stamp(folder.parking), self._clock.get("boot") != now.boot
-        counted = self._clock = clock.advanced(self._clock, settings, now, bool(asked))
-        busy = self._use.look()
-        if busy == UNSEEN and not counts_use(settings):  # the proxies then need not count
-            busy = ""
-        if busy:
-            counted["idle"] = 0
-        if self._peers:
-            if busy:
-                self._peers.used = time.monotonic()
-            counted["idle"] = min(counted["idle"], self._peers.idle())
-        if parking.is_parked(folder.layout):
+        before, is_parked = self._clock, parking.is_parked(folder.layout)
+        asked, is_new_boot = files.stamp(folder.parking), before.get("boot") != now.boot
+        is_woken = before.get("is_parked", False) and not is_parked
+        counted = self._clock = clock.advanced(before, settings, now, bool(asked))
+        counted["is_parked"] = is_parked
+        if is_woken:
+            counted["idle"] = -clock.STARTING_SECONDS
+        busy = self._count_use()
+        if is_parked:
             counted["uptime"] = counted["idle"] = 0
+        self._meter.count(before, now, bool(asked), is_parked)
         left = clock.left(counted, settings)
-        is_due = not all(left.values())
-        if not is_due:
+        left |= self._budgets_left(before, now, has_started=is_new_boot or is_woken)
+        reached = "" if is_parked else next((name for name in left if not left[name]), "")
+        if not reached:
             self._failure, self._pause = None, 1.0
         self._save(left, busy)
         if asked and (is_new_boot or now.time - asked[1] / 1e9 > clock.LONGEST_REBOOT):
             folder.parking.unlink(missing_ok=True)
-        if is_due and settings["enforced_by"] == "node" and time.monotonic() >= self._next_call:
-            self._act(min(left, key=left.__getitem__))
+        is_due = bool(reached) and settings["enforced_by"] == "node"
+        if not is_due:
+            self.desk.set_own_leaving(self._leaving is not None)
+        elif time.monotonic() >= self._next_call and self.desk.may_leave(reached):
+            self._act(reached)
+            is_under_way = time.monotonic() < self._is_under_way_until and settings["is_rented"]
+            self.desk.set_own_leaving(is_under_way or self._leaving is not None)
             self._save(left, busy)
+
+    def _count_use(self) -> str:
+        """Brings the idle time up to date, and names what uses the node."""
+        counted, is_scaled = self._clock, self._settings.get("is_scaled", False)
+        is_leased, busy = self.desk.look(), self._use.look()
+        if busy == UNSEEN and not counts_use(self._settings):  # the proxies then need not count
+            busy = ""
+        busy = busy or ("a router" if is_leased else "")
+        if busy:
+            counted["idle"] = 0
+        others = self._peers.idle() if self._peers else math.inf
+        if is_scaled and counted["idle"] < 0 and self._has_started():
+            counted["idle"] = 0
+        # A pool's worker cannot see the engine load, so its head's start counts as use.
+        if self._peers and (busy or (is_scaled and counted["idle"] < 0)):
+            self._peers.used = time.monotonic()
+        counted["idle"] = min(counted["idle"], others)
+        return busy
+
+    def _has_started(self) -> bool:
+        names = [name for name in self._manager.names() if name.startswith("engine.")]
+        stored = [files.read_json(probe_file(self._manager, name)) for name in names]
+        if not all(stored) or (self._peers and self._peers.silent):
+            return False
+        return all(Probe(**probe).is_answered() for probe in stored if probe["address"])
+
+    def _budgets_left(
+        self, before: clock.Clock, now: clock.Moment, has_started: bool
+    ) -> dict[str, float]:
+        """Returns the seconds until each budget ends the node, and drains it for a spent one."""
+        counted, layout = self._clock, self._folder.layout
+        left, spent = self._meter.left(), self._meter.spent()
+        counted["spent"], counted["unsaved"] = str(spent or ""), self._meter.unsaved
+        if not spent or counted["is_parked"]:
+            counted["respite"], self._spent_since = 0, None
+            if self._leaving:
+                self._leaving.end()
+                self._leaving = None
+            return left
+        if has_started:  # perhaps by an `up` that brings a larger budget, and has yet to log in
+            counted["respite"] = self._meter.respite(spent.limit)
+        else:
+            counted["respite"] = max(before.get("respite", 0) - (now.age - before["age"]), 0)
+        if self._spent_since is None:
+            self._spent_since = now.age
+        if self._settings["enforced_by"] == "node" and not self._leaving:
+            self.desk.set_own_leaving(True)
+            self._leaving = Leaving(layout, _log)
+        spared = counted["respite"]
+        if use.deployment(layout):
+            spared = max(spared, self._spent_since + _LONGEST_UP - now.age)
+        if self._leaving and self._leaving.is_drained():
+            left[spent.limit] = 0  # the last seconds were only for running answers
+        return {name: max(seconds, spared) for name, seconds in left.items()}
 
     def _save(self, left: dict[str, float], busy: str) -> None:
         silent = ", ".join(self._peers.silent) if self._peers else ""
         unheard = silent and f"it does not hear from {silent}, whose use does not count"
         if busy == UNSEEN:
             unheard = "it cannot see whether it is idle; run pulumi up"
+        failure = self._failure or unheard or (self._server.failure if self._server else None)
         told: clock.Clock = {
             "enforced_by": self._settings["enforced_by"],
             "then": self._settings["then"],
         }
-        told |= {"left": left, "busy": busy, "failure": self._failure or unheard or None}
+        told |= {"left": left, "busy": busy, "failure": failure}
+        told["listens"] = bool(self._server and not self._server.failure)
         with contextlib.suppress(OSError):  # a full disk must not keep a node billing
             files.write_json(self._folder.clock, self._clock | told)
 
@@ -131,8 +209,9 @@ def main() -> None:
     else:
         return
     with lock:
+        gate.open_abandoned(folder.layout)  # it may have been drained for its parking
         watchdog = Watchdog(folder, settings)
-        shortest = min(seconds_by_limit(settings).values())
+        shortest = min([*seconds_by_limit(settings).values(), *whole_budgets(settings).values()])
         while True:
             watchdog.tick()
             time.sleep(min(max(shortest / 20, 0.2), 5))

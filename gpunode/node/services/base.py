@@ -142,6 +142,10 @@ class Manager(abc.ABC):
     def restart(self, job: Job, name: str) -> None: ...
 
     @abc.abstractmethod
+    def start_all(self, job: Job) -> None:
+        """Starts all services of a node that was parked, also at each boot, and waits for none."""
+
+    @abc.abstractmethod
     def pause(self, name: str) -> None:
         """Stops the service until `restart`."""
 

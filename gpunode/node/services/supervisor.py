@@ -8,6 +8,7 @@ import shlex
 import socket
 import sys
 import xmlrpc.client
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,14 @@ from gpunode.node.system import processes, reach
 _SOCKET = "supervisor.sock"
 # A socket's path may have about 100 bytes, and Linux can reach any folder by a short one.
 _SHORT_PATHS = sys.platform == "linux"
+
+# By itself, supervisord polls for a second before it starts its programs.
+_MAIN = (
+    "import sys; sys.path[0:0] = [sys.argv.pop(1)]; from supervisor.supervisord import *; "
+    "loop = Supervisor.runforever; Supervisor.runforever = "
+    "lambda self: ([group.transition() for group in self.process_groups.values()], loop(self)); "
+    "main()"
+)
 
 # All paths are relative to the services folder, whose own name may hold any character.
 _CONFIGURATION = f"""\
@@ -96,20 +105,32 @@ class Supervisor(Manager):
     def _start(self, job: Job) -> None:
         is_down = self._call("getPID") is None
         package = tools.python_package(job, tools.SUPERVISOR, in_doubt=is_down)
-        start = (
-            "import sys; sys.path[0:0] = [sys.argv.pop(1)]; from supervisor.supervisord import *"
-        )
-        command = [sys.executable, "-I", "-c", f"{start}; main()", str(package)]
+        command = [sys.executable, "-I", "-c", _MAIN, str(package)]
         script = f"cd {shlex.quote(str(self.layout.services))} || exit\n"
         files.write(self._start_script, f"{script}exec {shlex.join(command)} -c supervisord.conf\n")
         boot.add(job, self._start_script)
         if is_down:
-            mark = {processes.MARK: processes.mark(self.layout, "supervisord")}
-            # The proxy is for downloads, and services would not have it after a reboot.
-            env = dict.fromkeys(reach.proxy_variables(job.context.get("mirror", {})), "") | mark
-            job.run(["/bin/sh", self._start_script], "supervisord did not start", env=env)
-            if not processes.wait_until(lambda: self._call("getPID"), 30):
-                raise StepError(f"supervisord did not start; see {self.layout.services}")
+            self._launch(job, reach.proxy_variables(job.context.get("mirror", {})))
+
+    def _launch(self, job: Job, proxy_variables: Iterable[str]) -> None:
+        mark = {processes.MARK: processes.mark(self.layout, "supervisord")}
+        # The proxy is for downloads, and services would not have it after a reboot.
+        env = dict.fromkeys(proxy_variables, "") | mark
+        job.run(["/bin/sh", self._start_script], "supervisord did not start", env=env)
+        if not processes.wait_until(lambda: self._call("getPID"), 30):
+            raise StepError(f"supervisord did not start; see {self.layout.services}")
+
+    def start_all(self, job: Job) -> None:
+        if not self._start_script.exists():
+            return
+        self._configure()
+        if self._call("getPID") is None:  # as on `local` after a reboot
+            self._launch(job, [name for name in os.environ if name.lower().endswith("_proxy")])
+            return
+        self._call("reloadConfig")
+        for name in self.names():
+            self._call("addProcessGroup", name)
+            self._call("startProcess", name, False)
 
     def register(self, job: Job, service: Service) -> bool:
         name = service.name

@@ -126,6 +126,12 @@ WantedBy=multi-user.target
     def restart(self, job: Job, name: str) -> None:
         job.run(["systemctl", "restart", _unit(name)], f"systemd could not start {_unit(name)}")
 
+    def start_all(self, job: Job) -> None:
+        if units := [_unit(name) for name in self.names() if self.definition(name).exists()]:
+            # In one call, since each reloads systemd.
+            job.run(["systemctl", "enable", "-q", *units], "systemd refused the units")
+            job.run(["systemctl", "start", "--no-block", *units], "systemd could not start them")
+
     def pid(self, name: str) -> int | None:
         return int(self._show(name).get("MainPID", 0)) or None
 

@@ -6,14 +6,14 @@ import contextlib
 import secrets
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpunode.common import files
 from gpunode.common.params.serve import ServeContext
 from gpunode.common.step_errors import StepError, Stopped
 from gpunode.node import services
-from gpunode.node.job.context import Job, Sink
+from gpunode.node.job.context import Job, Sink, discard
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
 from gpunode.node.serving import caddy, gate, live_config
@@ -72,13 +72,13 @@ class Drain(contextlib.ExitStack):
         except (OSError, StepError) as error:  # a full disk must not block the change that frees it
             self._job.warn(f"{engine} cannot be drained, so answers may be cut off: {error}")
 
-    def wait(self, engine: str) -> None:
+    def wait(self, engine: str, is_called_off: Callable[[], bool] = lambda: False) -> None:
         """Refuses new requests, and returns once none runs or `rollout.drain` is over."""
         self.refuse(engine)
         name = f"proxy.{engine}"
         document = files.read_json(caddy.configuration_file(self._manager, name))
         end = time.monotonic() + self._seconds - self._drained_for(name)
-        while running := gate.answers(document):
+        while not is_called_off() and (running := gate.answers(document)):
             if (left := end - time.monotonic()) <= 0:
                 self._job.warn(
                     f"{engine} still has {running} running after {self._seconds:g} s, which may be "
@@ -94,18 +94,31 @@ class Drain(contextlib.ExitStack):
         return max([0, *(time.time() - stamp[1] / 1e9 for stamp in stamps)])
 
 
-_until_exit: list[Drain] = []
+class NodeDrain(contextlib.ExitStack):
+    """Makes the engines of `node`, or all of them, refuse new requests until it is closed."""
+
+    def __init__(self, layout: Layout, node: str | None = None, sink: Sink = discard) -> None:
+        super().__init__()
+        self._drains: dict[str, Drain] = {}
+        with contextlib.ExitStack() as undo:
+            for stored in StepFiles.all(layout):
+                record = stored.read()
+                if record.get("kind") == "serve" and node in (None, record["node"]):
+                    engine = stored.name.partition(".")[2]
+                    drain = Drain(stored.job(stored.recorded_request(), sink))
+                    self._drains[engine] = undo.enter_context(drain)
+                    drain.refuse(engine)
+            self.push(undo.pop_all())
+
+    def wait(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        for engine, drain in self._drains.items():
+            drain.wait(engine, is_called_off)
+
+
+_until_exit: list[NodeDrain] = []
 
 
 def whole_node(layout: Layout, node: str | None, sink: Sink) -> None:
     """Drains the engines of `node`, or all of them. That lasts until this process ends."""
-    drains = {}
-    for stored in StepFiles.all(layout):
-        record = stored.read()
-        if record.get("kind") == "serve" and node in (None, record["node"]):
-            engine = stored.name.partition(".")[2]
-            drains[engine] = Drain(stored.job(stored.recorded_request(), sink))
-            _until_exit.append(drains[engine])
-            drains[engine].refuse(engine)
-    for engine, drain in drains.items():
-        drain.wait(engine)
+    _until_exit.append(drain := NodeDrain(layout, node, sink))
+    drain.wait()

@@ -171,6 +171,15 @@ class Endpoint:
                 raise StepError(failure)
         return started
 
+    def failure_to_start(self) -> str | None:
+        """Waits for an engine that something else has started. Returns why, if it ends or hangs."""
+        return self._wait_for_engine(self._watch(), float("inf"))
+
+    def await_engine(self) -> None:
+        """Waits until an engine that has just been started is ready, and raises if it fails."""
+        if failure := self.failure_to_start():
+            raise StepError(failure)
+
     def _is_installed_again(self) -> bool:
         """Installs the program again if it does not even run, and says whether it did."""
         before = installations.installed_at(self.engine.installation)

@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 from gpunode.common.params.base import BaseResult
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.node import services
 from gpunode.node.access import engine_firewall, entrances, tunnel_keys
 from gpunode.node.access.base_job import BaseJob
 from gpunode.node.job.code import StepCode
 from gpunode.node.layout import ENGINE_USER
+from gpunode.node.limits import router_key
+from gpunode.node.limits.folder import Folder
 from gpunode.node.system import accounts, packages, processes
+
+
+def _router_key(job: BaseJob) -> str | None:
+    return job.secrets.get("api_keys", {}).get(ROUTER_CLIENT)
+
+
+def _check_router_key(job: BaseJob) -> list[str]:
+    key, is_asked = _router_key(job), "router_port" in Folder(job.layout).read_settings()
+    if key and is_asked and not router_key.matches(job.layout, key):
+        return ["the watchdog does not know the router's key"]
+    return []
 
 
 def check(job: BaseJob) -> list[str]:
     home = job.layout.engine_home
     if not home.is_dir():
         return [f"{home} is missing"]
+    if drift := _check_router_key(job):
+        return drift
     if not job.layout.privileged:
         return tunnel_keys.check(job)
     if not (account := accounts.find(ENGINE_USER)):
@@ -29,6 +45,7 @@ def check(job: BaseJob) -> list[str]:
 def apply(job: BaseJob) -> BaseResult:
     layout = job.layout
     entrances.admit(job)  # first, since what follows may fail
+    router_key.keep(layout, _router_key(job))
     if layout.privileged:
         packages.wait_for_apt(job)
         accounts.ensure(job, ENGINE_USER)

@@ -59,6 +59,11 @@ def _start(job: LimitsJob, folder: Folder, enforced_by: Enforcer) -> None:
         "life": life,
         "uuid": uuid if uuid in life else "",
     }
+    if prices := job.context.get("prices") or folder.read_settings().get("prices"):
+        settings["prices"] = prices
+    if assumed := job.context.get("assumed"):
+        settings["assumed"] = assumed
+    folder.intervals(job.context.get("intervals", []))
     files.write_json(folder.settings, settings)
     service.restart(job, folder)
     before = files.stamp(folder.clock)
@@ -119,6 +124,7 @@ def apply(job: LimitsJob) -> LimitsResult:
 
 def remove(job: LimitsJob) -> None:
     service.remove(job, folder := Folder(job.layout))
+    folder.intervals(folder.read_clock().get("unsaved", []))  # for a budget that comes back
     files.remove(folder.path)
     _set_counting(job, False)
 

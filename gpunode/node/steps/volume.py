@@ -18,6 +18,7 @@ from gpunode.common.step_errors import StepError
 from gpunode.node import services
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Job, output_of
+from gpunode.node.limits.ledger import Ledger
 from gpunode.node.system import packages, processes
 
 VolumeJob = Job[VolumeParams, Context, Secrets, VolumeMemory]
@@ -167,4 +168,9 @@ def remove(job: VolumeJob) -> None:
         job.run(["umount", "--lazy", _folder(job)], "could not unmount the volume")
 
 
-CODE = StepCode(check, apply, remove)
+def _fetch_intervals(job: VolumeJob) -> None:
+    """Lets the watchdog know at once what the node has spent on its former machines."""
+    Ledger(job.layout).copy_soon().join()
+
+
+CODE = StepCode(check, apply, remove, after_saving=_fetch_intervals)

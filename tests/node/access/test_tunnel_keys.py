@@ -4,10 +4,12 @@ import os
 
 import pytest
 
+from gpunode.common import files
 from gpunode.node.access import tunnel_keys
 from gpunode.node.job.context import Job
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
+from gpunode.node.limits.folder import Folder
 
 TUNNEL = {"tunnel": {"ports": [7000], "keys": {"laptop": "ssh-ed25519 AAAA"}}}
 
@@ -66,3 +68,14 @@ def test_the_routers_key_neither_ends_nor_starts_the_clients_tunnel(job, tmp_pat
     gateway["params"] = {"port": 443, "inner_port": 7001}
     StepFiles(job.layout, "gateway").save(gateway, fingerprint="")
     assert apply() == ["RRRR"]
+
+
+def test_only_the_router_may_forward_to_the_watchdog(job, tmp_path):
+    files.write_json(Folder(job.layout).settings, {"router_port": 7100})
+    keys = {"_router": "ssh-ed25519 RRRR", "laptop": "ssh-ed25519 AAAA"}
+    for ports, clients_port in (([7000, 7100], 7000), ([7100], 1)):
+        job.params = {"tunnel": {"ports": ports, "keys": keys}}
+        tunnel_keys.apply(job)
+        routers, clients = (tmp_path / ".ssh/authorized_keys").read_text().splitlines()
+        assert 'permitopen="127.0.0.1:7100"' in routers and ":7100" not in clients
+        assert f'permitopen="127.0.0.1:{clients_port}"' in clients

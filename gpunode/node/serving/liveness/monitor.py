@@ -11,6 +11,7 @@ from collections.abc import Callable
 from gpunode.common import files
 from gpunode.node import services
 from gpunode.node.layout import Layout
+from gpunode.node.logs import times
 from gpunode.node.serving import gate
 from gpunode.node.serving.liveness.watch import Patience, Probe, Watch, probe_file
 
@@ -50,6 +51,7 @@ class Monitor:
 def main() -> None:
     layout = Layout.from_json(json.loads(sys.argv[1]))
     gate.open_abandoned(layout)  # at once, since this may be the boot after a power cut
+    times.record_in_the_background(layout)
     monitor = Monitor(services.manager(layout))
     while True:
         time.sleep(_PAUSE)
