@@ -195,9 +195,12 @@ class LimitsReport(TypedDict, total=False):
     is_parked: bool  # an owned host's services are stopped
 
 
+NodePhase = Literal["parked", "waking", "running"]
+
 CLAIM: Call[ClaimArgs, None] = Call("claim")
 RELEASE: Call[ReleaseArgs, list[str]] = Call("release")
 IS_PARKED: Call[LayoutArgs, bool] = Call("is_parked")
+PHASE: Call[LayoutArgs, NodePhase] = Call("phase")
 DRAIN: StreamingCall[DrainArgs, DrainEvent, None] = StreamingCall("drain")
 PARK: Call[TokenArgs, None] = Call("park")
 RESUME: Call[ResumeArgs, list[StepRequest]] = Call("resume")

@@ -91,6 +91,10 @@ class NodeClient:
         """Says whether `park` has stopped the host's services."""
         return protocol.IS_PARKED.send(self.session, {"layout": self._layout})
 
+    def phase(self) -> protocol.NodePhase:
+        """Says whether the node's services are stopped, or are just coming up after a wake."""
+        return protocol.PHASE.send(self.session, {"layout": self._layout})
+
     def drain(self, report: Callable[[str, str], None]) -> None:
         """Drains the node's engines, unless the host is another's now."""
         node, token = self._owner["node"], self._owner["token"]

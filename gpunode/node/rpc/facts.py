@@ -23,6 +23,7 @@ from gpunode.node.install import download
 from gpunode.node.job.context import Job
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
+from gpunode.node.limits.folder import Folder
 from gpunode.node.rpc import stock, versions
 from gpunode.node.system import explain, machine, network, nvidia_smi, packages, reach
 
@@ -53,7 +54,7 @@ def gather(request: FactsArgs) -> Facts:
         planes = pool.map(_tried, request["control_planes"])
         ways = {name: pool.submit(download.why_unreachable, a) for name, a in addresses.items()}
         tried = {path: pool.submit(_why_not_running, path, a) for path, a in programs.items()}
-        ports = set(request["ports"]) - _our_ports(layout)
+        ports = set(request["ports"]) - _our_ports(layout) - {Folder(layout).own_port()}
         return {
             "time": now,
             "layout": layout.to_json(),

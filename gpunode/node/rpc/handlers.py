@@ -123,6 +123,13 @@ def _is_parked(args: protocol.LayoutArgs) -> bool:
     return parking.is_parked(_layout(args))
 
 
+@_answers(protocol.PHASE)
+def _phase(args: protocol.LayoutArgs) -> protocol.NodePhase:
+    from gpunode.node.limits import phase
+
+    return phase.of(_layout(args))
+
+
 @_streams(protocol.DRAIN)
 def _drain(args: protocol.DrainArgs, emit: Callable[[protocol.DrainEvent], None]) -> None:
     from gpunode.node.serving import drain
