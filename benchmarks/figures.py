@@ -19,9 +19,8 @@ class Figure:
         return self.at_most is not None and judged > self.at_most
 
     def _amount(self, value: float) -> str:
-        digits = (
-            0 if self.unit in ("MB", "streams", "%") or value >= 100 else 1 if value >= 10 else 2
-        )
+        is_whole = self.unit in ("MB", "streams", "requests", "%")
+        digits = 0 if is_whole or value >= 100 else 1 if value >= 10 else 2
         return f"{value:.{digits}f}{'' if self.unit == '%' else ' '}{self.unit}"
 
     def cells(self) -> list[str]:

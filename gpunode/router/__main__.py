@@ -31,6 +31,9 @@ class FileSource:
         self.digest = digest
         return cast(Table, table)
 
+    def cloud_key(self, name: str) -> None:
+        return None  # the table has each machine's own credentials
+
 
 def main() -> None:
     table, port, folder = sys.argv[1:]

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from gpunode.common.interval_store import IntervalStore
+from gpunode.common.models.ollama_names import plain_name
 from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.router.api import body
 from gpunode.router.api.buffers import Buffer
@@ -16,7 +18,6 @@ from gpunode.router.api.dialects import Dialect, dialect_of
 from gpunode.router.api.errors import Refusal
 from gpunode.router.api.reply import refusal_response
 from gpunode.router.clients import Caller, offered_keys
-from gpunode.router.nodes.balance import plain_name
 from gpunode.router.nodes.pool import Wanted
 from gpunode.router.nodes.replica import BROKEN, PROBE_SECONDS, Replica
 from gpunode.router.parts import Parts
@@ -33,6 +34,11 @@ def _described(model: str) -> dict[str, object]:
     """Describes a model with the fields of both OpenAI's and Anthropic's lists."""
     openai = {"id": model, "object": "model", "created": 0, "owned_by": "gpunode"}
     return openai | {"type": "model", "display_name": model, "created_at": _EPOCH}
+
+
+def _expect_operator(caller: Caller) -> None:
+    if caller.name != ROUTER_CLIENT:
+        raise Refusal(403, "forbidden", "only the stack's operator can read this")
 
 
 class App:
@@ -53,6 +59,7 @@ class App:
                 web.get("/metrics", self._keyed(self._metrics)),
                 web.get("/_router/status", self._keyed(self._status)),
                 web.get("/_router/usage", self._keyed(self._usage)),
+                web.get("/_router/intervals", self._keyed(self._intervals)),
                 web.route("*", r"/{path:[\s\S]*}", self._keyed(self._forward)),
             ]
         )
@@ -143,15 +150,22 @@ class App:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _status(self, request: web.Request, caller: Caller) -> web.Response:
-        if caller.name != ROUTER_CLIENT:
-            raise Refusal(403, "forbidden", "only the stack's operator can read the status")
-        await self._parts.read_now()
+        _expect_operator(caller)
+        if "cached" not in request.query:
+            await self._parts.read_now()
         replicas = [
             {"node": r.node, "engine": r.entry["engine"], "running": r.running}
             | {"state": r.state, "reason": r.reason}
             for r in self._parts.pool.replicas
         ]
-        return web.json_response({"table": self._parts.digest, "replicas": replicas})
+        scaler = self._parts.scaler
+        load = {"held": self._parts.metrics.held_now(), "pools": scaler.status()}
+        return web.json_response({"table": self._parts.digest, "replicas": replicas, **load})
+
+    async def _intervals(self, request: web.Request, caller: Caller) -> web.Response:
+        _expect_operator(caller)
+        store = IntervalStore(self._parts.usage.path.parent)
+        return web.json_response(await asyncio.to_thread(store.read))
 
     async def _usage(self, request: web.Request, caller: Caller) -> web.Response:
         try:

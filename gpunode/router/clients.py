@@ -8,9 +8,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from gpunode.common.models.ollama_names import plain_name
 from gpunode.common.params.router import ClientLimits, TableClient
 from gpunode.router.api.errors import Refusal
-from gpunode.router.nodes.balance import plain_name
 from gpunode.router.usage import Usage
 
 _DAY = 86_400

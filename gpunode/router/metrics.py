@@ -44,6 +44,9 @@ class Metrics:
         for kind, count in zip(("input", "output"), tokens, strict=True):
             self._tokens.labels(client, model, node, kind).inc(count)
 
+    def held_now(self) -> int:
+        return int(sum(sample.value for held in self.held.collect() for sample in held.samples))
+
     def text(self, replicas: Iterable[Replica]) -> bytes:
         self._running.clear()
         self._ready.clear()

@@ -14,6 +14,7 @@ from gpunode.router.api.buffers import Budget
 from gpunode.router.clients import Caller, Clients, no_valid_key
 from gpunode.router.metrics import Metrics
 from gpunode.router.nodes.pool import Pool
+from gpunode.router.scaling.scaler import Scaler
 from gpunode.router.usage import Usage
 
 OTHER_CLIENT = "_other"  # one whose key only the nodes know
@@ -25,6 +26,9 @@ _log = logging.getLogger("gpunode.router")
 class Source(Protocol):
     def read(self) -> Table | None:
         """Returns the table, or None if it is as at the last call. It may block."""
+
+    def cloud_key(self, name: str) -> str | None:
+        """Reads a cloud's key from the stack file, if the router has one. It may block."""
 
 
 class Parts:
@@ -39,6 +43,8 @@ class Parts:
         )
         self.pool, self.clients = Pool(self._session), Clients(usage)
         self.metrics, self.budget = Metrics(), Budget()
+        folder = usage.path.parent
+        self.scaler = Scaler(self.pool, self._session, folder, source.cloud_key, self.read_now)
         self._wake = asyncio.Event()
         self._next_read = asyncio.Event()
         self._take(table)
@@ -48,7 +54,7 @@ class Parts:
         self.table = table
         self.digest: str = getattr(self._source, "digest", "")
         self.clients.follow(table["clients"])
-        self.pool.follow(table)
+        self.scaler.follow(table)
 
     async def _follow(self) -> None:
         problem, took = "", 0.0
@@ -96,5 +102,6 @@ class Parts:
 
     async def close(self) -> None:
         self._following.cancel()
+        await self.scaler.close()
         await self.pool.close()
         await self._session.close()

@@ -18,6 +18,7 @@ from gpunode.router.clients import Caller
 from gpunode.router.nodes.pool import Wanted
 from gpunode.router.nodes.replica import BROKEN, Replica
 from gpunode.router.parts import Parts
+from gpunode.router.scaling.scaler import Demand, Prospect
 
 LONGEST_PLAIN_HOLD = 240.0  # Node's fetch gives up after five minutes without a byte
 MOST_BREAKS = 4  # so that a request which crashes its engine cannot do so for ever
@@ -28,6 +29,8 @@ _PASSED_ON = ("Accept", "anthropic-version", "anthropic-beta", "X-Request-Id", "
 _PASSED_BACK = ("Content-Type", "Retry-After", "X-Request-Id", "WWW-Authenticate")
 # These use no tokens, and leave no mark in the usage.
 _FREE = ("/api/show", "/v1/messages/count_tokens", "/tokenize", "/detokenize")
+_ASKS_ONLY = ("/api/show",)  # clients call it as they list the models, so it wakes no node
+_RETRY_SECONDS = 10
 _CLIENT_LEFT = 499  # as nginx and Caddy log it
 
 
@@ -50,6 +53,7 @@ class Relay:
         self._deadline = self._started + (
             hold if self._is_stream else min(hold, LONGEST_PLAIN_HOLD)
         )
+        self._is_load = bool(self.body) and self.wanted.path not in _ASKS_ONLY
         self._breaks = 0
         self._passed_over: set[Replica] = set()
         self._node, self._status = "", _CLIENT_LEFT
@@ -57,9 +61,9 @@ class Relay:
 
     async def run(self) -> web.StreamResponse:
         try:
-            with self._reply:
+            with self._reply, self.parts.scaler.demand() as demand:
                 conversation = self._conversation()
-                while not await self._try(await self._next_replica(conversation)):
+                while not await self._try(await self._next_replica(conversation, demand)):
                     pass
         except Refusal as refusal:
             self._status = refusal.status
@@ -86,23 +90,45 @@ class Relay:
         found = self.parts.pool.candidates(self.wanted)
         return [r for r in found if r.state == "ready" and r not in self._passed_over]
 
-    async def _next_replica(self, conversation: bytes | None) -> Replica:
-        """Returns a ready replica, and holds the request while there is none."""
-        pool = self.parts.pool
-        while not (ready := self._ready()):
-            found = [r for r in pool.candidates(self.wanted) if r not in self._passed_over]
-            left = self._deadline - time.monotonic()
-            if left <= 0 or not any(replica.is_awaited for replica in found):
-                raise self._unavailable(found)
-            with self.parts.metrics.held.labels(self.caller.name, self.model).track_inprogress():
-                await pool.changed(left)
-            self.parts.expect_still_admitted(self.caller)
-        return pool.choose(ready, conversation)
+    def _prospects(self) -> dict[Replica, Prospect]:
+        return {
+            replica: self.parts.scaler.prospect(replica.node, self._is_load)
+            or Prospect(replica.is_awaited, "", 0, None)
+            for replica in self.parts.pool.candidates(self.wanted)
+            if replica not in self._passed_over
+        }
 
-    def _unavailable(self, replicas: list[Replica]) -> Refusal:
-        reasons = "; ".join(f"{replica.name}: {replica.reason}" for replica in replicas[:5])
+    async def _next_replica(self, conversation: bytes | None, demand: Demand) -> Replica:
+        """Returns a ready replica, and holds the request while there is none."""
+        parts, has_checked = self.parts, False
+        while not (ready := self._ready()):
+            prospects, left = self._prospects(), self._deadline - time.monotonic()
+            nodes = [replica.node for replica, found in prospects.items() if found.is_awaited]
+            if left <= 0 or not nodes:
+                raise self._unavailable(prospects)
+            with parts.metrics.held.labels(self.caller.name, self.model).track_inprogress():
+                if not has_checked and parts.scaler.can_wake(nodes):
+                    has_checked = True
+                    await parts.read_now()  # a key that has just been revoked must wake nothing
+                else:
+                    parts.scaler.note_waiting(demand, nodes if self._is_load else [])
+                    await parts.pool.changed(left)
+            parts.expect_still_admitted(self.caller)
+        replica = parts.pool.choose(ready, conversation)
+        if self._is_load:
+            parts.scaler.note_running(demand, replica.node)
+        return replica
+
+    def _unavailable(self, prospects: dict[Replica, Prospect]) -> Refusal:
+        each = [f"{r.name}: {found.reason or r.reason}" for r, found in prospects.items()]
+        reasons = "; ".join(each[:5])
         text = f"no node can answer for {self.model or self.wanted.path} now"
-        return Refusal(503, "no_replica", f"{text} ({reasons or 'none serves it any more'})", 10)
+        text += f" ({reasons or 'none serves it any more'})"
+        ends = [found.spent.until for found in prospects.values() if found.spent]
+        if ends and len(ends) == len(prospects):
+            return Refusal(429, "budget_spent", text, min(ends) - time.time())
+        waits = [found.retry_after for found in prospects.values() if found.retry_after]
+        return Refusal(503, "no_replica", text, min(waits, default=_RETRY_SECONDS))
 
     def _headers(self, replica: Replica) -> dict[str, str]:
         given = self.request.headers

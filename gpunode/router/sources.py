@@ -1,6 +1,8 @@
 """Builds the table of a router on the operator's or a client's machine."""
 
 import logging
+import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,13 +19,14 @@ from gpunode.control import clients, endpoints
 from gpunode.control.endpoints import Endpoint
 from gpunode.control.following import Follower
 from gpunode.control.profile import Profile
-from gpunode.control.state import State
+from gpunode.control.project import Project, config_values
+from gpunode.control.state import Node, State
+from gpunode.router import state_pools
 from gpunode.router.clients import key_digest
+from gpunode.spec.loading.load import look_up
 from gpunode.spec.router import Router
-from gpunode.state.login import Login
 
-# The rest of a login may change while the way to the node stays, which must not be opened anew.
-_WAY_IN = Login.model_fields.keys() - {"is_new", "sudo", "sudo_password"}
+_KEYS_SECONDS = 300  # after which the clouds' keys are read again, since they may be replaced
 
 _log = logging.getLogger("gpunode.router")
 
@@ -35,6 +38,7 @@ class Reading(NamedTuple):
     profile: Profile
     folder: Path  # of the usage
     awaited: str = ""  # why the stack's router on a node cannot be used, if it has one
+    project: Project | None = None
 
 
 def _tls(profile: Profile, endpoint: Endpoint) -> Tls:
@@ -51,12 +55,23 @@ def _replica(profile: Profile, endpoint: Endpoint, is_parked: bool = False) -> R
     if is_parked:
         replica["parked"] = True
     elif endpoint.login:
-        replica["login"] = endpoint.login.model_dump(include=_WAY_IN, exclude_defaults=True)
+        replica["login"] = state_pools.way_in(endpoint.login)
         replica["port"] = endpoint.port
     else:
         replica["url"] = endpoint.origin
         if endpoint.access == "https":
             replica["tls"] = _tls(profile, endpoint)
+    return replica
+
+
+def _pool_replica(endpoint: Endpoint, node: Node) -> Replica:
+    """The scaler finds out whether it runs, and where. The state may be long out of date."""
+    replica: Replica = {"node": endpoint.node, "engine": endpoint.engine, "models": endpoint.models}
+    replica["routes"] = endpoint.routes or []
+    if node.connection.local_folder:
+        replica["url"] = f"http://127.0.0.1:{endpoint.port}"
+    else:
+        replica["login"], replica["port"] = state_pools.way_in(node.connection), endpoint.port
     return replica
 
 
@@ -84,8 +99,12 @@ def of_profile(profile: Profile) -> Reading:
 def of_state(state: State) -> Reading:
     profile, served = clients.running_profile(state), endpoints.table(state).endpoints
     table = _passing_keys_on(profile, served)
-    parked = [endpoint for endpoint in served if state.nodes[endpoint.node].phase.is_parked]
-    table["replicas"] += [_replica(profile, endpoint, is_parked=True) for endpoint in parked]
+    for endpoint in served:
+        node = state.nodes[endpoint.node]
+        if node.parking.is_scaled:
+            table["replicas"].append(_pool_replica(endpoint, node))
+        elif node.phase.is_parked:
+            table["replicas"].append(_replica(profile, endpoint, is_parked=True))
     table["clients"] = {
         name: _client(k, state.limits_of(name)) for name, k in state.api_keys.items()
     }
@@ -93,7 +112,10 @@ def of_state(state: State) -> Reading:
         table["clients"][ROUTER_CLIENT] = _client(state.router_key)
         table["node_key"], table["passes_keys_on"] = state.router_key, False
         table["cors"], table["hold"] = router["cors"], router["hold"]
-    return Reading(table, profile, state.usage_folder(), clients.why_no_router(state))
+        table["pools"] = state_pools.of(state)
+    return Reading(
+        table, profile, state.usage_folder(), clients.why_no_router(state), state.project
+    )
 
 
 class Source:
@@ -102,6 +124,16 @@ class Source:
     def __init__(self, follower: Follower[Reading]) -> None:
         self._follower = follower
         self._given: Table | None = None
+        self._keys: dict[str, str | None] = {}
+        self._keys_expire, self._reading_keys = 0.0, threading.Lock()
+
+    def cloud_key(self, name: str) -> str | None:
+        with self._reading_keys:
+            project = self._follower.current.project
+            if project and time.monotonic() >= self._keys_expire:
+                self._keys = config_values(project.config())
+                self._keys_expire = time.monotonic() + _KEYS_SECONDS
+        return look_up(self._keys, name)
 
     def read(self) -> Table | None:
         if self._given:

@@ -108,6 +108,9 @@ class Rig:
         self._read = table
         return table
 
+    def cloud_key(self, name):
+        return None
+
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
 

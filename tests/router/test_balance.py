@@ -3,8 +3,8 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpunode.common.models.ollama_names import same_name
-from gpunode.router.nodes.balance import choose, plain_name
+from gpunode.common.models.ollama_names import plain_name, same_name
+from gpunode.router.nodes.balance import choose
 
 LOADS = st.dictionaries(st.sampled_from("abcdefg"), st.integers(0, 50), min_size=1)
 

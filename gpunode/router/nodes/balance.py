@@ -5,8 +5,6 @@ import math
 import random
 from collections.abc import Iterable, Mapping
 
-from gpunode.common.models.ollama_names import plain_name as plain_name
-
 MOST_LOAD = 1.25  # of the mean, above which a conversation leaves its replica
 
 

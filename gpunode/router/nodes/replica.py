@@ -17,9 +17,10 @@ from yarl import URL
 
 from gpunode.common import files
 from gpunode.common.errors import GpunodeError
+from gpunode.common.models.ollama_names import plain_name
 from gpunode.common.params import router as table
 from gpunode.remote.tunnel import Tunnel
-from gpunode.router.nodes.balance import allows, plain_name
+from gpunode.router.nodes.balance import allows
 from gpunode.state.login import Login
 
 SILENCE_SECONDS = 10.0

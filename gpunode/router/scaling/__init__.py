@@ -1,0 +1,1 @@
+"""Parks and wakes the nodes of the groups that have `scale`, and follows the nodes' budgets."""
