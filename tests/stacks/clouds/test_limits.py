@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from gpunode.common import pauses
 from tests.support import gpus
 from tests.support.consoles import IDLE, HyperstackConsole, VastConsole
 from tests.support.machines.hosts import BRIDGE
@@ -74,6 +75,8 @@ def a_change_leaves_it_parked(stack, console):
 def resume_applies_the_change(stack, console):
     before = stack.outputs().nodes["chat-0"].address
     console.backend.switch_on("restore_without_stock", 1)
+    asked = stack.gpunode("resume", ok=False)
+    assert "pending steps (step.later" in asked and "add --yes" in asked and console.is_parked()
     assert "Not Enough Stock" in stack.gpunode("resume", "--yes", ok=False) and console.is_parked()
     stack.gpunode("resume", "--yes")
     assert stack.gpunode("ssh", "chat-0", "cat ~/note").split() == ["made", "s3cret", "later"]
@@ -117,7 +120,12 @@ def test_a_local_node_stops_its_services(stack, downloads):
     url = stack.outputs().endpoint().url
     assert is_served() and "its services are stopped" in stack.gpunode("park") and not is_served()
     assert "program:" not in (stack.local("dev-0") / "node/services/supervisord.conf").read_text()
+    assert "dev-0 is parked; run gpunode resume" in stack.gpunode("env", ok=False)
+    assert "dev-0: smol answers" in stack.gpunode("resume") and is_served()
+    assert not stack.preview().changes
+    stack.gpunode("park")
     assert "smol answers" in stack.up().text and is_served()
+    assert not pauses.in_force(stack.folder / ".gpunode/_usage" / stack.name)
 
 
 def test_owned_hosts_stop_their_services_and_a_cluster_idles_as_one(stack, hosts, downloads):

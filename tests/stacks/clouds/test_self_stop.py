@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from tests.support.consoles import IDLE, HyperstackConsole, OpenStackConsole, VastConsole
+from tests.support.machines.visitors import QUESTION
 from tests.support.stacks import LLAMACPP, answers_again, eventually
 
 MODEL = "/cdn/test/smol/smol-Q8_0.gguf"
@@ -137,6 +138,7 @@ def test_a_node_ends_its_billing_and_comes_back(story):
     the_node_parks_itself(story)
     an_up_resumes_it(story)
     its_uptime_outlasts_a_reboot(story)
+    gpunode_resume_applies_no_edit(story)
     changes_made_while_it_is_parked_are_applied(story)
     the_node_destroys_itself(story)
     destroy_leaves_nothing(story)
@@ -176,6 +178,25 @@ def its_uptime_outlasts_a_reboot(story):
     eventually(lambda: story.console.clock()["boot"] != before["boot"])
     after = story.console.clock()
     assert after["uptime"] - after["age"] >= before["uptime"]
+
+
+def gpunode_resume_applies_no_edit(story):
+    """The state does not change, and a running tunnel and each command still find the node."""
+    stack, outputs = story.stack, story.stack.outputs()
+    stored = stack.pulumi("stack", "export")
+    with stack.tunnel() as log:
+        assert "it is parked" in stack.gpunode("park") and story.console.is_parked()
+        eventually(lambda: "chat-0 is parked; run gpunode resume" in log.read_text())
+        for command in (["env"], ["chat", "Hello"], ["ssh", "chat-0", "true"]):
+            assert "chat-0 is parked; run gpunode resume" in stack.gpunode(*command, ok=False)
+        stack.configure({"chat": {"machine": "broken"}})
+        resumed = stack.gpunode("resume")
+        assert "chat-0: smol answers" in resumed and len(resumed.splitlines()) <= 4, resumed
+        answers_again(outputs.endpoint().url, outputs.api_key(), "smol")
+    assert "Paris" in stack.gpunode("chat", "--temperature", "0", "--max-tokens", "10", QUESTION)
+    assert stack.gpunode("ssh", "chat-0", "echo here").endswith("here\n")
+    assert stack.pulumi("stack", "export") == stored
+    story.configure()
 
 
 def changes_made_while_it_is_parked_are_applied(story):
