@@ -14,6 +14,7 @@ from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
 from gpunode.common.interval_store import IntervalStore
 from gpunode.common.protocol import LimitsReport
+from gpunode.control.cost import budgets
 from gpunode.control.machines import Machines
 from gpunode.control.parallel import for_each
 from gpunode.control.present import Lookout
@@ -167,6 +168,7 @@ class Watcher:
             self._say(node.name, f"{reached} is reached, so {end(present)}")
             if not destroys:
                 seen.saw(False, node.prices)
+            budgets.witness(machines.state, [present])
             del self._memory[node.name]
             return True
         text = f"its use is not known ({problem})" if problem else "watching"

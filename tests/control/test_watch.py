@@ -6,6 +6,7 @@ import pytest
 from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
 from gpunode.common.interval_store import IntervalStore
+from gpunode.control.cost import budgets
 from gpunode.control.watch import Watcher
 from gpunode.remote import pool
 
@@ -22,6 +23,7 @@ class Watched:
         self.machine = SimpleNamespace(id=self.node.instance, created=created, is_parked=False)
         self.left = None  # which its watchdog reports; without it, the node is silent
         self.told, self.place, self.addresses = [], None, []  # its intervals, and its SSH
+        self.witnessed = []
         self.run_again()
 
     def run_again(self):
@@ -71,6 +73,7 @@ class Watched:
 def watched(state, monkeypatch):
     watched = Watched(state)
     monkeypatch.setattr(pool, "client", watched.client)
+    monkeypatch.setattr(budgets, "witness", lambda state, nodes: watched.witnessed.extend(nodes))
     return watched
 
 
@@ -79,6 +82,7 @@ def test_only_news_is_reported_until_a_limit_is_reached(watched):
         watched.left = {"idle": seconds}
         assert watched.round()
     assert watched.said == ["watching; idle in 2h", "idle is reached, so it is deleted"]
+    assert [node.name for node in watched.witnessed] == ["vast-0"]
 
 
 def test_an_estimate_is_no_ground_to_delete_data(watched):

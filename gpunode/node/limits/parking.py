@@ -32,6 +32,11 @@ def set_held(layout: Layout, is_wanted: bool) -> None:
         layout.held_file.unlink(missing_ok=True)
 
 
+def woken_file(layout: Layout) -> Path:
+    """Returns the file that is touched whenever a parked host's services are started again."""
+    return layout.state / "woken"
+
+
 def resume_mark(layout: Layout, step: str) -> Path:
     """Returns the file that exists from a resume until the step has tested its work again."""
     return layout.steps / step / "resumed"
@@ -60,10 +65,11 @@ def park(layout: Layout) -> None:
 
 def start_services(layout: Layout) -> None:
     """Starts a parked host's services as a boot would, and so leaves no step to be run again."""
+    gate.open_abandoned(layout)
     with _alone(layout):
         if not is_parked(layout):
             return
-        gate.open_abandoned(layout)
+        woken_file(layout).touch()
         layout.parked_file.unlink()
         try:
             services.manager(layout).start_all(Job(layout, "resume", {}, {}, {}, {}))
@@ -75,7 +81,6 @@ def start_services(layout: Layout) -> None:
 def wake(layout: Layout) -> None:
     """Readies any node for `gpunode resume`."""
     set_held(layout, False)
-    gate.open_abandoned(layout)
     start_services(layout)
 
 
@@ -97,6 +102,7 @@ def resume(layout: Layout, planned: list[str]) -> list[StepRequest]:
 def _restart_each(layout: Layout) -> None:
     manager = services.manager(layout)
     job: Job = Job(layout, "resume", {}, {}, {}, {})
+    woken_file(layout).touch()
     layout.parked_file.unlink(missing_ok=True)
     manager.reconfigure()
     for name in manager.names():
