@@ -74,15 +74,15 @@ def park(machines: Machines, nodes: Sequence[Node], on_parked: Callable[[Node, s
 
     def together(cluster: Sequence[Node]) -> list[str | None]:
         for_each(lambda node: _drain(machines, node), cluster)  # a head needs its workers for that
-        budgets.witness(state, cluster)
-        failures = for_each(one, cluster)
-        budgets.witness(state, cluster)
-        return failures
+        return for_each(one, cluster)
 
     by_hand = [pausing.by_hand(node.first_name, node.is_pooled) for node in nodes]
     try:
         tell_routers(machines, by_hand, any(node.is_pooled for node in nodes))
     except GpunodeError as error:  # nothing may keep a node billing
         machines.report("the router").warn(f"it could not be paused: {error}")
-    if failures := [f for its in for_each(together, state.clusters(nodes)) for f in its if f]:
+    budgets.witness(state, nodes)
+    results = for_each(together, state.clusters(nodes))
+    budgets.witness(state, nodes)
+    if failures := [failure for its in results for failure in its if failure]:
         raise GpunodeError("\n".join(failures))

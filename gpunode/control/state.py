@@ -28,7 +28,7 @@ from gpunode.state.resources.keys import (
 )
 from gpunode.state.resources.machine import ClaimProperties, FirewallProperties, MachineProperties
 from gpunode.state.resources.router import RouterProperties
-from gpunode.state.resources.step import StepProperties, workers_of
+from gpunode.state.resources.step import StepProperties, is_pending, workers_of
 
 _SECRET_MARK = "4dabf18193072939515e22adb298388d"  # Pulumi's key for a special value
 
@@ -82,7 +82,8 @@ class Node:
     @property
     def pending(self) -> list[str]:
         """Names the steps that the last `up` planned, and that have not run as planned."""
-        return [n for n in self.planned if n not in self.steps or self.steps[n].get("pending")]
+        waiting = [n for n in self.planned if n not in self.steps or is_pending(self.steps[n])]
+        return [*waiting, *((self.host and self.host.get("pending")) or ())]
 
     @property
     def prices(self) -> spending.Prices:

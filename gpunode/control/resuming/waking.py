@@ -32,13 +32,17 @@ class _NeedsUp(Exception):
     pass
 
 
+class _Unguarded(GpunodeError):
+    """The node's watchdog does not work."""
+
+
 class _Waking:
     """Wakes one cluster, or one node that is in none."""
 
     def __init__(self, machines: Machines, cluster: list[Node], choice: Choice, tell: Tell) -> None:
         self._machines, self._choice, self._tell = machines, choice, tell
         self._stored = {node.name: node for node in cluster}
-        self._nodes = dict(self._stored)  # with their present addresses
+        self.nodes = dict(self._stored)  # with their present addresses
         self._started: set[str] = set()
         self.culprit = cluster[0].name
 
@@ -50,8 +54,8 @@ class _Waking:
                 return error
             return None
 
-        errors = for_each(blaming, list(self._nodes.values()))
-        for name, error in zip(self._nodes, errors, strict=True):
+        errors = for_each(blaming, list(self.nodes.values()))
+        for name, error in zip(self.nodes, errors, strict=True):
             if error:
                 self.culprit = name
                 raise error
@@ -69,7 +73,7 @@ class _Waking:
             except NoStock:
                 self._started.discard(node.name)
                 raise
-        self._nodes[node.name] = present.at(node, place)
+        self.nodes[node.name] = present.at(node, place)
 
     def _log_in(self, node: Node) -> NodeClient:
         login, progress = node.connection, self._machines.report(node.name).progress
@@ -87,21 +91,18 @@ class _Waking:
         end = time.monotonic() + _WATCHDOG_SECONDS
         while problems := self._log_in(node).check(request_of(step)):
             if time.monotonic() > end:
-                raise GpunodeError(f"its limits would not hold: {problems[0]}; run pulumi up")
+                raise _Unguarded(f"its limits would not hold ({problems[0]})")
             time.sleep(2)
 
-    def _park_again(self) -> str:
-        """Parks what this has started, and returns sentences on how that went."""
-        said = ""
+    def _park_again(self) -> None:
         for name in sorted(self._started):
             try:
-                said += f"\n{name}: {self._machines.park(self._nodes[name])}"
+                self._tell(name, f"it did not come up, so {self._machines.park(self.nodes[name])}")
             except GpunodeError as error:
-                said += f"\n{name} could not be parked again, and may bill: {error}"
-        return said
+                self._tell(name, f"it could not be parked again, and may bill: {error}")
 
     def _serving_steps(self, node: Node) -> Iterator[StepRequest]:
-        head = next(iter(self._nodes.values()))
+        head = next(iter(self.nodes.values()))
         served = {
             e.engine for e in endpoints.table(self._machines.state).endpoints if e.node == node.name
         }
@@ -138,7 +139,7 @@ class _Waking:
         """Hands over to an `up` where another node, or a certificate, names the former address."""
         state = self._machines.state
         has_home = any(node.router_step for node in state.nodes.values())
-        for name, node in self._nodes.items():
+        for name, node in self.nodes.items():
             before = self._stored[name]
             if node.is_pooled or name not in self._choice.parked:
                 continue
@@ -153,26 +154,25 @@ class _Waking:
                 where = node.connection.address.rpartition("@")[2]
                 self._tell(name, f"it is at {where} now, so export any client's profile again")
 
-    def _note(self) -> None:
-        budgets.witness(self._machines.state, list(self._nodes.values()))
-        for node in self._nodes.values():
-            present.note_move(self._machines.state, node)
-
     def run(self) -> None:
         try:
             self._each(self._start)
             self._each(self._take_over)
         except GpunodeError as error:
-            said, claim = self._park_again(), self._stored[self.culprit].claim
+            self._park_again()
+            claim = self._stored[self.culprit].claim
+            if isinstance(error, _Unguarded):
+                raise _NeedsUp(error.message) from None
             if not isinstance(error, NoStock):
-                raise GpunodeError(error.message + said, error.log) from None
+                raise
             if claim and rental_of(claim).replaces_if_taken:
                 raise _NeedsUp("its GPU is taken, and the stack file lets it be replaced") from None
             fix = "try later, or give up its machine with if_taken: replace"
-            raise GpunodeError(f"it stays parked ({error.message}); {fix}{said}") from None
+            raise GpunodeError(f"it stays parked ({error.message}); {fix}") from None
         finally:
-            self._note()
-        lift_pauses(self._machines, list(self._nodes.values()))
+            for node in self.nodes.values():
+                present.note_move(self._machines.state, node)
+        lift_pauses(self._machines, list(self.nodes.values()))
         self._each(self._await_answers)
         self._expect_same_ways()
 
@@ -195,7 +195,7 @@ def after_up(machines: Machines, names: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _undisturbed(machines: Machines, nodes: Sequence[Node]) -> Iterator[None]:
-    """Keeps the router from parking a pool's nodes, which it has not asked for, during their test."""
+    """Keeps the router from parking a pool's nodes during their test."""
     state, own = machines.state, secrets.token_hex(8)
     given: list[Pause] = [
         {
@@ -220,15 +220,15 @@ def wake(machines: Machines, choice: Choice, tell: Tell) -> Outcome:
     """Wakes the chosen nodes. The outcome includes those that the choice has set aside."""
     outcome = Outcome(dict(choice.for_up), dict(choice.failures))
 
-    def one(cluster: list[Node]) -> None:
-        waking = _Waking(machines, cluster, choice, tell)
+    def one(waking: _Waking) -> None:
         try:
             waking.run()
         except _NeedsUp as why:
-            outcome.for_up.update({node.name: str(why) for node in cluster})
+            outcome.for_up.update(dict.fromkeys(waking.nodes, str(why)))
         except GpunodeError as error:
             outcome.failures[waking.culprit] = error.message
 
     with _undisturbed(machines, [node for cluster in choice.clusters for node in cluster]):
-        for_each(one, choice.clusters)
+        for_each(one, wakings := [_Waking(machines, its, choice, tell) for its in choice.clusters])
+    budgets.witness(machines.state, [node for its in wakings for node in its.nodes.values()])
     return outcome

@@ -31,7 +31,7 @@ def _await_services(endpoint: Endpoint) -> None:
 def _await_engine(endpoint: Endpoint) -> None:
     for _ in range(_TRIES):
         _await_services(endpoint)
-        if endpoint.is_worker or not (failure := endpoint.await_engine()):
+        if endpoint.is_worker or not (failure := endpoint.failure_to_start()):
             return
         time.sleep(1)
     raise StepError(failure)
