@@ -10,6 +10,7 @@ import ipaddress
 import os
 import re
 import socket
+import ssl
 import threading
 import urllib.parse
 import urllib.request
@@ -106,7 +107,8 @@ def _bounded_handshake(request: httpx.Request) -> Iterator[None]:
 class _Transport(httpx.BaseTransport):
     """Chooses a proxy for each request anew, since a redirect may lead to another host."""
 
-    def __init__(self) -> None:
+    def __init__(self, verify: ssl.SSLContext | bool) -> None:
+        self._verify = verify
         self._ways: dict[Proxy | None, httpx.HTTPTransport] = {}
         self._lock = threading.Lock()
 
@@ -114,7 +116,8 @@ class _Transport(httpx.BaseTransport):
         proxy = proxy_for(str(request.url))
         with self._lock:
             if proxy not in self._ways:
-                self._ways[proxy] = httpx.HTTPTransport(proxy=proxy.url if proxy else None)
+                url = proxy.url if proxy else None
+                self._ways[proxy] = httpx.HTTPTransport(verify=self._verify, proxy=url)
         if not proxy:
             return self._ways[None].handle_request(request)
         try:
@@ -134,8 +137,8 @@ class _Transport(httpx.BaseTransport):
             way.close()
 
 
-def client(**options: Any) -> httpx.Client:
-    return httpx.Client(transport=_Transport(), **options)
+def client(verify: ssl.SSLContext | bool = True, **options: Any) -> httpx.Client:
+    return httpx.Client(transport=_Transport(verify), **options)
 
 
 def route(session: Any) -> None:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 
 from gpunode.clouds.base import Cloud, Configured
+from gpunode.clouds.capabilities import SupportsParking, SupportsRouterKeys
+from gpunode.common.node_key import RouterKey
 from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import Place
 
@@ -29,3 +31,13 @@ def connect(provider: str, configured: Configured, place: Place | None = None) -
         if (provider, access) not in _clouds:
             _clouds[provider, access] = kind(*access)
         return _clouds[provider, access]
+
+
+def connect_as_router(provider: str, key: RouterKey) -> SupportsParking:
+    """Returns a client that works with a router's credential, and with nothing else."""
+    kind, access = kind_of(provider), frozenset(key.items())
+    assert issubclass(kind, SupportsRouterKeys)  # it has made the key
+    with _lock:
+        if (provider, access) not in _clouds:
+            _clouds[provider, access] = kind.with_router_key(key)
+        return SupportsParking.of(_clouds[provider, access])

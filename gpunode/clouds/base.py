@@ -14,6 +14,8 @@ from gpunode.spec.providers.rented import Place, RentedMachine
 from gpunode.state.rental import Mark, Order, Rental, read_label
 
 State = Literal["starting", "running", "stopped", "broken", "deleting"]
+# Where a machine is heading although its state does not show it. A queued one waits for a GPU.
+Transition = Literal["queued", "starting", "stopping"]
 Configured = Callable[
     [str], str | None
 ]  # reads the stack file, as `spec.loading.load.look_up` does
@@ -64,6 +66,7 @@ class Instance:
     is_parked: bool = False  # stopped in a way that bills no GPU
     created: float | None = None  # as `time.time()`, by the cloud's clock
     ends: float | None = None  # when the cloud stops it for good
+    transition: Transition | None = None
 
     @property
     def mark(self) -> Mark | None:

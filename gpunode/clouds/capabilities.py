@@ -1,6 +1,6 @@
 """What only some clouds can do. A client gains a capability by inheriting its class.
 
-The plan imports no client, so it reads the first five from the cloud's model, and a test holds each
+The plan imports no client, so it reads the first six from the cloud's model, and a test holds each
 client to its model:
 
     SupportsParking    CAN_PARK
@@ -8,16 +8,17 @@ client to its model:
     SupportsVolumes    HAS_VOLUMES
     SupportsPrices     PRICES
     SupportsSelfStop   NODE_KEY
+    SupportsRouterKeys NODE_KEY, where it can park
 """
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from gpunode.clouds.base import Cloud, Instance, Report
 from gpunode.clouds.errors import CloudError, InvalidRequest
-from gpunode.common.node_key import Key
+from gpunode.common.node_key import Key, RouterKey
 from gpunode.spec.providers.rented import Place
 from gpunode.state.firewall import Rule
 from gpunode.state.rental import Order, Rental
@@ -41,6 +42,11 @@ class Extra:
     token: str
     label: str
     status: str
+
+
+class Switch(NamedTuple):
+    moment: float  # as `time.time()`
+    is_running: bool  # from then on; otherwise it was parked
 
 
 class _Capability(Cloud):
@@ -70,6 +76,60 @@ class SupportsParking(_Capability):
     def parking_obstacle(self, instance: Instance) -> str | None:
         """Says why this one machine cannot be parked, if so."""
         return None
+
+    def glance(self, instance_id: str, oldest: float = 0) -> Instance | None:
+        """Reads a machine as `get` does, for callers that ask twice a second about several.
+
+        To stay within a rate limit, it may wait, or share an answer of the last `oldest` seconds.
+        """
+        return self.get(instance_id)
+
+    def reconnect(self, instance: Instance, route: str) -> None:
+        """Asks for the address that a started machine has not got back by itself."""
+        return
+
+
+class SupportsRouterKeys(SupportsParking):
+    """A router on a node can get a credential with which it starts and parks a machine."""
+
+    _LACK = "has no credential for a router on a node"
+
+    @classmethod
+    @abc.abstractmethod
+    def with_router_key(cls, key: RouterKey) -> SupportsParking:
+        """Returns a client of which only the methods of `SupportsParking` need to work."""
+
+    def router_key(self, instance_id: str, token: str, read: Callable[[str], str]) -> RouterKey:
+        """Returns a credential for one machine. `read` fetches a file from that machine."""
+        raise CloudError(f"{self.TITLE} has no credential for one machine")
+
+    def account_key(self) -> RouterKey | None:
+        """Returns the operator's own, if the cloud has API keys."""
+        return None
+
+    def revoke_router_keys(self, token: str, but: str | None = None) -> None:
+        """Revokes those that were made for a node's machines, except the one named `but`."""
+        return
+
+
+class SupportsHistory(_Capability):
+    """The cloud tells when a machine was started and parked."""
+
+    _LACK = "does not tell when a machine was parked"
+
+    @abc.abstractmethod
+    def switches(self, instance: Instance) -> list[Switch]:
+        """Lists the latest ones in order, with none missing after the first. There may be none."""
+
+
+class SupportsCharges(_Capability):
+    """The cloud tells what it has charged."""
+
+    _LACK = "does not tell its charges"
+
+    @abc.abstractmethod
+    def charges(self, since: float, until: float) -> dict[str, float]:
+        """Returns the dollars by machine id, also for deleted machines."""
 
 
 class SupportsFirewall(_Capability):

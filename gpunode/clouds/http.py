@@ -56,7 +56,7 @@ class Api(abc.ABC):
         name, gap = self.limit(method, path)
         failures, throttled, pause = 0, 0.0, 1.0
         while True:
-            self._await_turn(name, gap)
+            self.await_turn(name, gap)
             try:
                 return self._once(method, path, request)
             except _Throttled as error:
@@ -83,7 +83,8 @@ class Api(abc.ABC):
                 f"{self.TITLE}'s reply cannot be read ({text}); try again"
             ) from None
 
-    def _await_turn(self, name: str, gap: float) -> None:
+    def await_turn(self, name: str, gap: float) -> None:
+        """Returns once `gap` seconds have passed since any thread's last turn of that name."""
         while True:
             with self._lock:
                 if (wait := self._next_turn.get(name, 0) - pace.now()) <= 0:

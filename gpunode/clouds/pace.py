@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from gpunode.clouds.errors import CloudError
 
 POLL_SECONDS = 5
+QUICK_POLL_SECONDS = 0.5  # while a client's request waits for the answer
 _SCALE = float(os.environ.get("GPUNODE_TIME_SCALE") or 1)
 
 T = TypeVar("T")
@@ -22,13 +23,13 @@ def sleep(seconds: float) -> None:
     time.sleep(max(seconds, 0) * _SCALE)
 
 
-def polls(seconds: float) -> Iterator[float]:
+def polls(seconds: float, longest_pause: float = POLL_SECONDS) -> Iterator[float]:
     """Yields the time waited: at once, and then after each pause until `seconds` have passed."""
     started, pause = now(), 0.5
     yield 0
     while now() - started < seconds:
         sleep(pause)
-        pause = min(2 * pause, POLL_SECONDS)
+        pause = min(2 * pause, longest_pause)
         yield now() - started
 
 

@@ -1,10 +1,14 @@
-"""The credential with which a node ends its own billing, as a cloud's client hands it over."""
+"""The credentials that a cloud's client hands to a node: its watchdog's, and a router's."""
 
 from __future__ import annotations
 
 from typing import TypedDict
 
 from gpunode.common import Json
+
+# What a router on a node starts and parks one machine with. Its `scope` is `own` or `account`, and
+# one that can be revoked has a `name`. Only the cloud's client reads the rest.
+RouterKey = dict[str, str]
 
 
 class _Request(TypedDict):

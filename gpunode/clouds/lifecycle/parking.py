@@ -1,6 +1,8 @@
 """Parks machines. Only the cloud's own word that the GPU is given up counts."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 
 from gpunode.clouds import pace
 from gpunode.clouds.base import Cloud, Instance, Report
@@ -12,12 +14,17 @@ from gpunode.clouds.pricing import expiry
 _SECONDS = 1800  # some clouds copy the whole disk
 _REPEAT_SECONDS = 30
 
+Find = Callable[[float], Instance | None]  # takes how many seconds old its answer may be
 
-def park(cloud: Cloud, instance_id: str, keeps_address: bool, report: Report) -> Instance | None:
+
+def park(
+    cloud: Cloud, instance_id: str, keeps_address: bool, report: Report, find: Find | None = None
+) -> Instance | None:
     """Parks a machine and waits for that. Returns it parked, or None if it is gone."""
+    find = find or functools.partial(removal.look_up, cloud, instance_id)
     due, asked_in = 0.0, ""
     for waited in pace.polls(_SECONDS):
-        instance = removal.look_up(cloud, instance_id, pace.POLL_SECONDS / 2 if waited else 0)
+        instance = find(pace.POLL_SECONDS / 2 if waited else 0)
         if not instance or instance.is_parked:
             if instance and instance.ends:
                 report.warn(expiry.notice(cloud, instance.ends))

@@ -37,7 +37,7 @@ class OpenStackMachine(CloudMachine):
     """Servers on any OpenStack cloud."""
 
     TITLE = "OpenStack"
-    HAS_OWN_KERNEL = CAN_PARK = HAS_FIREWALL = HAS_VOLUMES = True
+    HAS_OWN_KERNEL = CAN_PARK = HAS_FIREWALL = HAS_VOLUMES = HAS_LASTING_ADDRESS = True
     PRICES = "from_user"
     NODE_KEY = NodeKey(
         "own", "an application credential for that one server, if the cloud takes one"

@@ -69,6 +69,7 @@ class RentedMachine(Section):
     IS_ON_LOOPBACK: ClassVar[bool] = False  # only this machine and others of its kind reach it
     HAS_OWN_KERNEL: ClassVar[bool] = False  # so that a driver can be installed, and ports guarded
     BILLS: ClassVar[bool] = True
+    HAS_LASTING_ADDRESS: ClassVar[bool] = False  # another resource holds it, and no wake moves it
 
     # The capabilities. The client implements exactly these; see `gpunode.clouds.capabilities`.
     CAN_PARK: ClassVar[bool] = False

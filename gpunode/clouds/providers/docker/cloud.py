@@ -9,7 +9,12 @@ from collections.abc import Mapping
 
 from gpunode.clouds import containers
 from gpunode.clouds.base import Configured, Instance, Offer, State
-from gpunode.clouds.capabilities import SupportsAvailability, SupportsParking
+from gpunode.clouds.capabilities import (
+    SupportsAvailability,
+    SupportsHistory,
+    SupportsParking,
+    Switch,
+)
 from gpunode.clouds.errors import CloudError, Gone, NoStock, OutcomeUnknown, Retryable
 from gpunode.common import Json
 from gpunode.common.software import dpkg
@@ -90,6 +95,10 @@ def _docker(*arguments: str, seconds: float = 120) -> str:
     raise kind(f"docker {arguments[0]} fails: {said}; {fix}")
 
 
+def _moment(text: str) -> float:
+    return datetime.datetime.fromisoformat(text).timestamp()
+
+
 def _instance(found: Json) -> Instance:
     """Reads the document that `docker inspect` prints."""
     status = found["State"]["Status"]
@@ -99,13 +108,13 @@ def _instance(found: Json) -> Instance:
     bound = (found["NetworkSettings"].get("Ports") or {}).get("22/tcp") or []
     addresses = {"direct": f"127.0.0.1:{bound[0]['HostPort']}"} if bound else {}
     label = found["Config"]["Labels"].get(_LABEL, "")
-    created = datetime.datetime.fromisoformat(found["Created"]).timestamp()
+    created = _moment(found["Created"])
     return Instance(
-        found["Id"][:12], label, state, status, addresses, is_parked=is_parked, created=created
+        found["Id"][:12], label, state, status, addresses, "", found, is_parked, created
     )
 
 
-class Docker(SupportsParking, SupportsAvailability, spec=DockerMachine):
+class Docker(SupportsParking, SupportsHistory, SupportsAvailability, spec=DockerMachine):
     """It names no account: a daemon's id changes when it is reset, and a container is free."""
 
     TRIES = 1
@@ -167,6 +176,14 @@ class Docker(SupportsParking, SupportsAvailability, spec=DockerMachine):
 
     def park(self, instance: Instance, keeps_address: bool) -> None:
         _docker("stop", instance.id)
+
+    def switches(self, instance: Instance) -> list[Switch]:
+        state = instance.details["State"]
+        last = (
+            Switch(_moment(state["StartedAt"]), True),
+            Switch(_moment(state["FinishedAt"]), False),
+        )
+        return sorted(switch for switch in last if switch.moment > 0)  # never is in the year 1
 
     def destroy(self, instance_id: str) -> None:
         _docker("rm", "--force", "--volumes", instance_id)

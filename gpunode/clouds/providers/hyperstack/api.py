@@ -2,7 +2,9 @@
 
 import datetime
 import itertools
+import math
 import re
+import time
 from typing import Any, TypeVar
 
 from pydantic import AliasPath, Field
@@ -21,6 +23,7 @@ from gpunode.common import Json
 from gpunode.spec.providers.hyperstack import API_KEY, HyperstackMachine
 
 VMS = "/core/virtual-machines"
+_BILLS = "/billing/billing/history/virtual-machine"
 _PAGE = 100
 _GAP = 0.15  # 400 of the 500 requests a minute that an address may make
 _NOT_YET = re.compile(
@@ -139,6 +142,11 @@ class Volume(Named):
         return self.status.lower() in ("deleted", "deleteed")  # sic
 
 
+class Bill(Reply):
+    vm: int | None = _inside("attributes", "infrahub_id")
+    usd: float | None = _inside("metrics", "incurred_bill")
+
+
 class HyperstackApi(Api):
     TITLE = HyperstackMachine.TITLE
 
@@ -189,6 +197,20 @@ class HyperstackApi(Api):
             is_new = any(row.id not in found for row in rows)
             found |= {row.id: row for row in rows}
             if not is_new or len(rows) < min(body.get("page_size") or _PAGE, 10):
+                break
+        return list(found.values())
+
+    def bills(self, since: float, until: float) -> list[Bill]:
+        """Reads what each VM has cost in that time."""
+        start, end = (time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(t)) for t in (since, until))
+        found: dict[int | None, Bill] = {}
+        for page in itertools.count(1):
+            body = self.read(_BILLS, start_date=start, end_date=end, page=page, per_page=_PAGE)
+            history = self.parse(Json, body, "billing_history_vm")
+            rows = self.parse(list[Bill], history, "billing_history")
+            is_new = any(row.vm not in found for row in rows)
+            found |= {row.vm: row for row in rows}
+            if not is_new or page >= ((history.get("pagination") or {}).get("pages") or math.inf):
                 break
         return list(found.values())
 

@@ -3,13 +3,15 @@
 import contextlib
 import json
 from collections.abc import Mapping
+from typing import Self
 
 from gpunode.clouds.base import Configured, Instance, Offer, Report, State, epoch
 from gpunode.clouds.capabilities import (
     Disk,
+    SupportsCharges,
     SupportsFirewall,
-    SupportsParking,
     SupportsPrices,
+    SupportsRouterKeys,
     SupportsSelfStop,
     SupportsVolumes,
     Then,
@@ -19,7 +21,7 @@ from gpunode.clouds.lifecycle import first_login
 from gpunode.clouds.providers.hyperstack import rules, site
 from gpunode.clouds.providers.hyperstack.api import VMS, Exists, HyperstackApi, Vm, Volume
 from gpunode.clouds.providers.hyperstack.catalog import Catalog, can_hibernate
-from gpunode.common.node_key import Call, Key
+from gpunode.common.node_key import Call, Key, RouterKey
 from gpunode.plan.firewall import ingress
 from gpunode.spec.providers.hyperstack import API_KEY, HyperstackMachine
 from gpunode.spec.providers.rented import Place
@@ -33,6 +35,7 @@ _STATES: dict[str, State] = {
     "ERROR": "broken",
     "DELETING": "deleting",
 }
+_GLANCE_GAP = 0.3  # so that two routers behind one address stay within its rate limit
 _USERS = ("debian", "almalinux", "ubuntu")
 
 
@@ -58,7 +61,8 @@ def _ingress(order: Order) -> list[Rule]:
 
 
 class Hyperstack(
-    SupportsParking,
+    SupportsRouterKeys,
+    SupportsCharges,
     SupportsFirewall,
     SupportsVolumes,
     SupportsPrices,
@@ -116,6 +120,10 @@ class Hyperstack(
             return None
         return None if vm.status.upper() == "DELETED" else self._instance(vm)
 
+    def glance(self, instance_id: str, oldest: float = 0) -> Instance | None:
+        self._api.await_turn("glance", _GLANCE_GAP)
+        return self.get(instance_id)
+
     def routes(self, instance: Instance, order: Order) -> dict[str, str]:
         route = "public" if order.machine_as(HyperstackMachine).public_ip else "private"
         return {name: address for name, address in instance.addresses.items() if name == route}
@@ -149,6 +157,10 @@ class Hyperstack(
         action = "hibernate-restore" if instance.is_parked else "start"
         self._api.call("GET", f"{VMS}/{instance.id}/{action}", safe=False)  # a GET that acts
 
+    def reconnect(self, instance: Instance, route: str) -> None:
+        if route == "public":  # the VM's rules have stayed, and hold for any address
+            self._api.post(f"{VMS}/{instance.id}/attach-floatingip", {})
+
     def park(self, instance: Instance, keeps_address: bool) -> None:
         if instance.state == "running":
             self._api.call("GET", _hibernation(instance.id, keeps_address), safe=False)
@@ -167,6 +179,16 @@ class Hyperstack(
         if then == "destroy":
             act = {**probe, "method": "DELETE"}
         return {"title": self.TITLE, "headers": {"api_key": self._key}, "probe": probe, "act": act}
+
+    def account_key(self) -> RouterKey:
+        return {"scope": "account", "url": self._url, "secret": self._key}
+
+    @classmethod
+    def with_router_key(cls, key: RouterKey) -> Self:
+        return cls(key["url"], key["secret"])
+
+    def charges(self, since: float, until: float) -> dict[str, float]:
+        return {str(bill.vm): bill.usd or 0 for bill in self._api.bills(since, until) if bill.vm}
 
     def balance(self) -> float:
         body = self._api.read("/billing/user-credit/credit")

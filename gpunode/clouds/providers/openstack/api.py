@@ -108,11 +108,15 @@ class Api:
                 return {"authority": Path(verify).read_text("ascii", "ignore")}
         return {} if verify else {"insecure": True}
 
-    def _once(self, service: Service, method: str, path: str, request: Json) -> Json:
+    def _request(self, service: Service, method: str, path: str, request: Json) -> Any:
+        """Returns the reply, as `requests` or httpx has it."""
         assert self.scope
         with _translated():
             version = {"microversion": self._nova_version} if service == "compute" else {}
-            reply = getattr(self._connection, service).request(path, method, **request, **version)
+            return getattr(self._connection, service).request(path, method, **request, **version)
+
+    def _once(self, service: Service, method: str, path: str, request: Json) -> Json:
+        reply = self._request(service, method, path, request)
         if reply.status_code >= 400:
             raise refusal(reply.status_code, reply.text)
         try:

@@ -3,20 +3,23 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import ClassVar
 
-from gpunode.clouds.base import Configured, Instance, Offer, Report
+from gpunode.clouds.base import Cloud, Configured, Instance, Offer, Report
 from gpunode.clouds.capabilities import (
     Disk,
     Extra,
     SupportsExtras,
+    SupportsHistory,
     SupportsParking,
     SupportsPlaces,
     SupportsPrices,
+    SupportsRouterKeys,
     SupportsSelfStop,
     SupportsValidation,
     SupportsVolumes,
+    Switch,
     Then,
 )
 from gpunode.clouds.errors import CloudError, Gone
@@ -25,6 +28,7 @@ from gpunode.clouds.providers.openstack import (
     marks,
     node_keys,
     replies,
+    router_keys,
     servers,
     validation,
     volumes,
@@ -34,7 +38,7 @@ from gpunode.clouds.providers.openstack.catalog import Catalog, gpus_of
 from gpunode.clouds.providers.openstack.credentials import Credentials
 from gpunode.clouds.providers.openstack.replies import Image
 from gpunode.clouds.providers.openstack.survey import Survey
-from gpunode.common.node_key import Key
+from gpunode.common.node_key import Key, RouterKey
 from gpunode.spec.providers.openstack import OpenStackMachine
 from gpunode.spec.providers.rented import Place
 from gpunode.state.rental import PREFIX, Order, Rental
@@ -43,7 +47,8 @@ _SERIAL_LENGTH = 20  # virtio-blk cuts a volume's id to this
 
 
 class OpenStack(
-    SupportsParking,
+    SupportsRouterKeys,
+    SupportsHistory,
     SupportsVolumes,
     SupportsPrices,
     SupportsSelfStop,
@@ -138,10 +143,24 @@ class OpenStack(
     def revoke_node_keys(self, token: str, but: str | None = None) -> None:
         node_keys.revoke(self.api, token, but)
 
+    def router_key(self, instance_id: str, token: str, read: Callable[[str], str]) -> RouterKey:
+        return router_keys.make(self.api, instance_id, token)
+
+    @classmethod
+    def with_router_key(cls, key: RouterKey) -> SupportsParking:
+        return _ForRouter(key)
+
+    def revoke_router_keys(self, token: str, but: str | None = None) -> None:
+        router_keys.revoke(self.api, token, but)
+
+    def switches(self, instance: Instance) -> list[Switch]:
+        return servers.switches(self.api, instance.id)
+
     def cleanup(self, rental: Rental, token: str | None) -> None:
         if token:
             with contextlib.suppress(CloudError):  # their servers are gone, so they open nothing
                 self.revoke_node_keys(token)
+                self.revoke_router_keys(token)
 
     def price_if(self, instance: Instance, rental: Rental, is_parked: bool) -> float:
         return 0 if is_parked else float(rental.machine_as(OpenStackMachine).usd_per_hour or 0)
@@ -247,3 +266,11 @@ class OpenStack(
         if holders := {port["device_id"] for port in ports} - {""}:
             raise CloudError(f"the servers {', '.join(sorted(holders))} use it; delete them too")
         marks.sweep(self.api, extra.token, report)
+
+
+class _ForRouter(OpenStack):
+    """Has only what reading, starting and shelving a server take."""
+
+    def __init__(self, key: RouterKey) -> None:
+        Cloud.__init__(self)
+        self.api = router_keys.RouterApi(key)

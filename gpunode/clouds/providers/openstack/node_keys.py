@@ -33,22 +33,33 @@ def _is_let_in(key: Key, call: Call) -> bool:
 
 
 def make(api: Api, server_id: str, token: str, then: Then) -> Key:
-    """Makes a credential that can do only `then` to one server, and proves that it is so."""
-    servers = f"{api.endpoint('compute')}/servers"
-    probe: Call = {"method": "GET", "url": f"{servers}/{server_id}"}
+    """Makes a credential that can do only `then` to one server."""
+    probe: Call = {"method": "GET", "url": f"{api.endpoint('compute')}/servers/{server_id}"}
     act: Call = {"method": "POST", "url": f"{probe['url']}/action", "body": {"shelve": None}}
     if then == "destroy":
         act = {**probe, "method": "DELETE"}
-    name, secret = f"{PREFIX}-{token}-{secrets.token_hex(3)}", secrets.token_urlsafe(48)
-    wish = {"name": name, "secret": secret, "access_rules": [_rule(probe), _rule(act)]}
-    wish["description"] = f"Lets the server {server_id} {then} itself."
+    name = f"{PREFIX}-{token}-{secrets.token_hex(3)}"
+    key = restricted(api, name, f"Lets the server {server_id} {then} itself.", [probe, act])
+    key["act"] = act
+    return key
+
+
+def restricted(api: Api, name: str, purpose: str, calls: list[Call]) -> Key:
+    """Makes a credential for these calls, of which the first only reads, and proves it narrow."""
+    servers, probe, secret = (
+        f"{api.endpoint('compute')}/servers",
+        calls[0],
+        secrets.token_urlsafe(48),
+    )
+    wish = {"name": name, "secret": secret, "access_rules": [*map(_rule, calls)]}
+    wish["description"] = purpose
     reply = api.call("identity", "POST", _credentials(api), json={"application_credential": wish})
     if not (made := reply.get("application_credential")):
         raise OutcomeUnknown("OpenStack's reply names no credential; try again")
     proof = {"id": made["id"], "secret": secret}
     identity = {"methods": ["application_credential"], "application_credential": proof}
     login: Call = {"method": "POST", "url": f"{api.endpoint('identity')}/auth/tokens"}
-    key: Key = {"title": "OpenStack", "name": name, "probe": probe, "act": act}
+    key: Key = {"title": "OpenStack", "name": name, "probe": probe}
     key.update(api.trust)
     key["login"] = {**login, "body": {"auth": {"identity": identity}}}
     # An old Keystone takes the rules and ignores them, and a Nova that is not set up for them
@@ -61,8 +72,12 @@ def make(api: Api, server_id: str, token: str, then: Then) -> Key:
 
 
 def revoke(api: Api, token: str, but: str | None) -> None:
+    revoke_named(api, f"{PREFIX}-{token}-", but)
+
+
+def revoke_named(api: Api, prefix: str, but: str | None) -> None:
     for found in api.get("identity", _credentials(api), "application_credentials"):
-        if found["name"].startswith(f"{PREFIX}-{token}-") and found["name"] != but:
+        if found["name"].startswith(prefix) and found["name"] != but:
             api.delete("identity", f"{_credentials(api)}/{found['id']}")
             for rule in found.get("access_rules") or []:
                 with contextlib.suppress(CloudError):  # its successor may share the rule

@@ -67,6 +67,7 @@ Server = TypedDict(
 
 class Action(TypedDict):
     action: str
+    start_time: str
     message: str | None  # set if it failed
 
 

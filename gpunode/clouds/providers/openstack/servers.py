@@ -8,6 +8,7 @@ from typing import NotRequired, TypedDict, cast
 
 from gpunode.clouds import pace
 from gpunode.clouds.base import Instance, State, epoch
+from gpunode.clouds.capabilities import Switch
 from gpunode.clouds.errors import CloudError, NoStock, OutcomeUnknown
 from gpunode.clouds.lifecycle import first_login
 from gpunode.clouds.providers.openstack import replies
@@ -29,6 +30,7 @@ _WAKING = {
     "SUSPENDED": "resume",
 }
 _RUNNING = ("ACTIVE", "MIGRATING", "PASSWORD", "VERIFY_RESIZE")
+_RUNS = {"create": True, "unshelve": True, "shelve": False}  # after each of these actions
 _NO_CAPACITY = re.compile(r"No valid host|Insufficient compute resources", re.IGNORECASE)
 _SCHEDULING_SECONDS = 50
 _RELEASE_SECONDS = 600
@@ -180,7 +182,9 @@ def wake(api: Api, server: Instance) -> None:
     action = _WAKING[details(server)["status"]]
     act(api, server.id, action)
     # Without capacity Nova accepts, records no fault, and leaves the server as it was.
-    for _ in pace.polls(_SCHEDULING_SECONDS if action == "unshelve" else 0):
+    for _ in pace.polls(
+        _SCHEDULING_SECONDS if action == "unshelve" else 0, pace.QUICK_POLL_SECONDS
+    ):
         found = get(api, server.id)
         if found.state == "stopped" and action == "unshelve" and _has_failed(api, server.id):
             raise NoStock(f"OpenStack has no capacity to resume it, so it stays {found.status}")
@@ -188,8 +192,20 @@ def wake(api: Api, server: Instance) -> None:
             return
 
 
+def _actions(api: Api, server_id: str) -> list[replies.Action]:
+    """Lists what was asked of a server, the newest first."""
+    found = api.get("compute", f"/servers/{server_id}/os-instance-actions", "instanceActions")
+    return cast(list[replies.Action], found)
+
+
+def switches(api: Api, server_id: str) -> list[Switch]:
+    return [
+        Switch(epoch(datetime.datetime.fromisoformat(done["start_time"])), _RUNS[done["action"]])
+        for done in reversed(_actions(api, server_id))
+        if done["action"] in _RUNS and not done["message"]
+    ]
+
+
 def _has_failed(api: Api, server_id: str) -> bool:
-    actions: list[replies.Action] = api.get(
-        "compute", f"/servers/{server_id}/os-instance-actions", "instanceActions"
-    )
+    actions = _actions(api, server_id)
     return bool(actions and actions[0]["action"] == "unshelve" and actions[0]["message"])

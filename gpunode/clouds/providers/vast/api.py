@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from gpunode.clouds.errors import (
@@ -19,6 +20,7 @@ from gpunode.spec.providers.vast import API_KEY, VastMachine
 
 _GAPS = {"PUT asks": 4.5, "DELETE instances": 3, "GET instances": 2, "GET list": 1}
 _PAGE = 25
+_DAY = 86_400
 
 
 class Row(Reply):
@@ -65,6 +67,11 @@ class InstanceRow(Row):
     ssh_port: int | None = None
     storage_total_cost: float | None = None
     start_date: float | None = None
+
+
+class Charge(Reply):
+    source: str  # such as instance-4711
+    amount: float
 
 
 class VastApi(Api):
@@ -125,17 +132,29 @@ class VastApi(Api):
         body = self.call("POST", "/api/v0/bundles/", safe=True, json=query)
         return self.parse(list[OfferRow], body, "offers")
 
-    def instances(self) -> list[InstanceRow]:
-        rows: list[InstanceRow] = []
-        params = {"limit": _PAGE, "order_by": json.dumps([{"col": "id", "dir": "asc"}])}
+    def _pages(self, path: str, key: str, params: Json) -> list[Json]:
+        rows: list[Json] = []
         while True:
-            body = self.call("GET", "/api/v1/instances/", safe=True, params=params)
-            rows += self.parse(list[InstanceRow], body, "instances")
+            body = self.call("GET", path, safe=True, params=params)
+            rows += self.parse(list[Json], body, key)
             if not (token := body.get("next_token")):
                 return rows
             if token == params.get("after_token"):
-                raise OutcomeUnknown("Vast.ai's list of instances does not end; try again")
-            params["after_token"] = token
+                raise OutcomeUnknown(f"Vast.ai's list of {key} does not end; try again")
+            params = params | {"after_token": token}
+
+    def instances(self, ids: Collection[str] = ()) -> list[InstanceRow]:
+        """Lists all instances, or those with these ids."""
+        params = {"limit": _PAGE, "order_by": json.dumps([{"col": "id", "dir": "asc"}])}
+        if ids:
+            params["select_filters"] = json.dumps({"id": {"in": sorted(map(int, ids))}})
+        return self.parse(list[InstanceRow], self._pages("/api/v1/instances/", "instances", params))
+
+    def charges(self, since: float, until: float) -> list[Charge]:
+        days = {"gte": int(since - since % _DAY), "lte": int(until)}  # it counts whole days
+        filters = json.dumps({"day": days, "type": {"in": ["instance"]}})
+        params = {"select_filters": filters, "format": "table", "limit": 100}
+        return self.parse(list[Charge], self._pages("/api/v0/charges/", "results", params))
 
     def instance(self, instance_id: str) -> InstanceRow | None:
         try:

@@ -3,20 +3,28 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Self
 
 from gpunode.clouds import containers, pace
-from gpunode.clouds.base import Configured, Instance, Offer, Report, State
-from gpunode.clouds.capabilities import SupportsParking, SupportsPrices, SupportsSelfStop, Then
+from gpunode.clouds.base import Configured, Instance, Offer, Report, State, Transition
+from gpunode.clouds.capabilities import (
+    SupportsCharges,
+    SupportsPrices,
+    SupportsRouterKeys,
+    SupportsSelfStop,
+    Then,
+)
 from gpunode.clouds.errors import CloudError, NoStock, no_key
 from gpunode.clouds.pricing import expiry
 from gpunode.clouds.providers.vast import gpu_names
 from gpunode.clouds.providers.vast import offers as vast_offers
 from gpunode.clouds.providers.vast.api import InstanceRow, OfferRow, VastApi
 from gpunode.common import Json
-from gpunode.common.node_key import Call, Key
+from gpunode.common.node_key import Call, Key, RouterKey
 from gpunode.keys import ssh_keys
+from gpunode.node.limits.self_stop import SAVED_KEY
 from gpunode.spec.providers.images import DEFAULT_IMAGE
 from gpunode.spec.providers.rented import Place
 from gpunode.spec.providers.vast import API_KEY, VastMachine
@@ -49,6 +57,14 @@ def _addresses(row: InstanceRow) -> dict[str, str]:
     return found
 
 
+def _transition(row: InstanceRow, state: State, is_parked: bool) -> Transition | None:
+    if state == "running":  # its ports lag behind
+        return None if row.ports else "starting"
+    if row.intended_status == "running":
+        return "queued" if row.cur_state in ("stopped", "unloaded") else "starting"
+    return "stopping" if row.intended_status == "stopped" and not is_parked else None
+
+
 def _instance(row: InstanceRow) -> Instance:
     state = _STATES.get(row.actual_status, "starting")
     if state == "starting" and _FATAL.search(row.status_msg or ""):
@@ -62,24 +78,29 @@ def _instance(row: InstanceRow) -> Instance:
         state, status = "stopped", f"{status}, and meant to stop"  # it will not come up by itself
     host, times = str(row.machine_id or ""), (row.start_date, row.end_date)
     label, addresses = row.label or "", _addresses(row)
-    return Instance(str(row.id), label, state, status, addresses, host, row, is_parked, *times)
+    transition = _transition(row, state, is_parked)
+    return Instance(
+        str(row.id), label, state, status, addresses, host, row, is_parked, *times, transition
+    )
 
 
 def _label(order: Order) -> str:
     return " ".join([order.label, *order.machine.own_labels])
 
 
-class Vast(SupportsParking, SupportsPrices, SupportsSelfStop, spec=VastMachine):
+class Vast(SupportsRouterKeys, SupportsPrices, SupportsCharges, SupportsSelfStop, spec=VastMachine):
     TRIES = 4
     IS_MARKETPLACE = True
     AFTER_THE_END = "it cannot start again, and its disk may be deleted 48 hours later"
     LAST_RESORTS = ("proxy",)
     RENTS_BESIDE = True
 
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, may_list: bool = True) -> None:
         super().__init__()
         self._api = VastApi(url, {"Authorization": f"Bearer {key}"})
-        self._url = url.rstrip("/")
+        self._url, self._key, self._may_list = url.rstrip("/"), key, may_list
+        self._watched: set[str] = set()
+        self._glances = pace.SingleFlightCache(lambda: self._api.instances(self._watched.copy()))
         self._known_gpus = pace.SingleFlightCache(self._api.gpu_names)
         self._searches: dict[str, pace.SingleFlightCache[list[OfferRow]]] = {}
 
@@ -109,6 +130,13 @@ class Vast(SupportsParking, SupportsPrices, SupportsSelfStop, spec=VastMachine):
     def get(self, instance_id: str) -> Instance | None:
         row = self._api.instance(instance_id)
         return _instance(row) if row else None
+
+    def glance(self, instance_id: str, oldest: float = 0) -> Instance | None:
+        """One call of the list serves all nodes, and it alone is sure to have their ports."""
+        self._watched.add(instance_id)
+        rows = self._glances.get(oldest) if self._may_list else []
+        listed = (_instance(row) for row in rows if str(row.id) == instance_id)
+        return next(listed, None) or self.get(instance_id)
 
     def _search(self, query: Json, oldest: float) -> list[OfferRow]:
         search = pace.SingleFlightCache(lambda: self._api.search(query))
@@ -173,6 +201,27 @@ class Vast(SupportsParking, SupportsPrices, SupportsSelfStop, spec=VastMachine):
             "probe": probe,
             "act": act,
         }
+
+    def router_key(self, instance_id: str, token: str, read: Callable[[str], str]) -> RouterKey:
+        """Only the container has its key, since the reply to its creation is never stored."""
+        secret = read(SAVED_KEY.as_posix()).strip()
+        if not re.fullmatch(r"[!-~]{1,500}", secret):
+            raise CloudError(f"the container got no {containers.KEY_VARIABLE}")
+        return {"scope": "own", "url": self._url, "secret": secret}
+
+    def account_key(self) -> RouterKey:
+        return {"scope": "account", "url": self._url, "secret": self._key}
+
+    @classmethod
+    def with_router_key(cls, key: RouterKey) -> Self:
+        return cls(key["url"], key["secret"], may_list=key["scope"] == "account")
+
+    def charges(self, since: float, until: float) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for charge in self._api.charges(since, until):
+            instance_id = charge.source.removeprefix("instance-")
+            found[instance_id] = found.get(instance_id, 0) + charge.amount
+        return found
 
     def balance(self) -> float:
         return self._api.credit()
