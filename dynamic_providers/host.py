@@ -173,7 +173,7 @@ def _is_parked_in_its_cloud(props: HostInputs) -> bool:
 
 
 class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
-    OUTPUTS = ("facts", "problem", "parked")
+    OUTPUTS = ("facts", "problem", "parked", "pending", "failure")
     SECRET_OUTPUTS = ("connection",)
     COMPARED = ("machine", "login", "secrets", "needs", "owner")
 
@@ -278,6 +278,8 @@ def _fields(login: Mapping[str, object], are_secret: bool) -> Dump[Login]:
 class Host(StoredResource, module="gpunode", name="Host"):
     problem: pulumi.Output[str]
     parked: pulumi.Output[bool | None]
+    pending: pulumi.Output[list[str] | None]
+    failure: pulumi.Output[str | None]
     if TYPE_CHECKING:  # Pulumi would take these types for classes of its own
         connection: pulumi.Output[Dump[Connection]]
         facts: pulumi.Output[HostSummary]

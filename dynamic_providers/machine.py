@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypedDict, cast
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
 
 import pulumi
 
@@ -19,6 +19,7 @@ from gpunode.clouds.lifecycle import parking, removal, renting
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
 from gpunode.common import Json
 from gpunode.common.errors import GpunodeError
+from gpunode.common.spending import Prices
 from gpunode.state.login import Login
 from gpunode.state.machine_id import MachineId
 from gpunode.state.parking import Event, Phase, Policy
@@ -43,6 +44,7 @@ _NO_MACHINE: MachineOutputs = {
     "generation": 0,
     "device": "",
     "usd_per_hour": 0,
+    "prices": None,
 }
 
 
@@ -291,6 +293,9 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
     usd_per_hour: pulumi.Output[float]
     device: pulumi.Output[str]
     parked: pulumi.Output[bool | None]
+    route: pulumi.Output[str]
+    if TYPE_CHECKING:  # Pulumi would take this type for a class of its own
+        prices: pulumi.Output[Prices | None]
 
     def __init__(
         self,
@@ -322,7 +327,7 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
                 "rental": dump(rental),
                 "allow_from": allow_from,
                 "obstacle": later(obstacle),
-                "wakes": rental.parking.intent.wakes,
+                **rental.parking.context,
                 "guard": guard,
                 "way_out": way_out,
             },

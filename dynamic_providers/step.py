@@ -155,7 +155,7 @@ def _remove(olds: StepInputs) -> None:
 
 
 class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
-    OUTPUTS = ("result",)
+    OUTPUTS = ("result", "pending", "failure")
     COMPARED = ("node", "machine", "revision", "params", "workers", "condition")
 
     def changes(self, olds: StepProperties, news: StepInputs) -> list[str]:
@@ -297,6 +297,8 @@ class Step(StoredResource, module="gpunode", name="Step"):
     LIFECYCLE: ClassVar[StepLifecycle] = LIFECYCLE
 
     result: pulumi.Output[dict[str, Any]]  # of its kind's type
+    pending: pulumi.Output[bool | None]
+    failure: pulumi.Output[str | None]
 
     def __init__(
         self,

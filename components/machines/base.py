@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import pulumi
 
 from components.routing import Routing
+from gpunode.common.spending import Prices
 from gpunode.state.resources.fleet import StoredDisk
 
 T = TypeVar("T")
@@ -24,6 +25,11 @@ class Machine:
     deleted_with: pulumi.Resource | None = None  # takes the machine along, so nothing is undone
     volume_gb: pulumi.Input[int] | None = None  # of a volume that can grow
     disks: Mapping[str, StoredDisk] = field(default_factory=dict)
+    # These are for a machine of `gpunode.clouds`.
+    instance: pulumi.Input[str] = ""  # the cloud's id
+    route: pulumi.Input[str] = ""  # the cloud's name for its address
+    may_move: bool = False  # whether that address may change whenever the machine starts
+    prices: pulumi.Input[Prices | None] = None
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def in_its_cloud(rental: Rental) -> NodeContext:
 
 def lone_limits(plan: NodePlan) -> LoneStep | None:
     """Returns the `limits` step of a rented node, for resources that run it ahead of its own."""
-    if not (plan.rental and plan.parking.limits):
+    if not (plan.rental and plan.parking.has_watchdog):
         return None
     step = next(filter(kinds.LIMITS.matches, plan.steps))
     context = {**step.context, **in_its_cloud(plan.rental), "ssh": plan.timeouts.ssh}
@@ -111,7 +111,9 @@ def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -
     if rental.volume:
         where = files.fingerprint([rental.place, rental.volume.name])[:6]
         disks[f"{plan.first_name}/{where}"] = rental.volume
-    return as_machine(rental, claim, rented, fleet_context.private_key, opened, disks)
+    return as_machine(
+        rental, claim, rented, fleet_context.private_key, opened, disks, may_move=True
+    )
 
 
 def as_machine(
@@ -122,6 +124,7 @@ def as_machine(
     opened: pulumi.Input[Any],
     disks: Mapping[str, VolumePlan | None],
     volume_gb: pulumi.Input[int] | None = None,
+    may_move: bool = False,
 ) -> Machine:
     """Describes a rented machine to Provisioning. In `disks`, None stands for its own disk."""
     login = {
@@ -142,4 +145,8 @@ def as_machine(
         deleted_with=claim,
         volume_gb=volume_gb,
         disks={identity: stored_disk(rental.node, volume) for identity, volume in disks.items()},
+        instance=rented.instance,
+        route=rented.route,
+        may_move=may_move,
+        prices=rented.prices,
     )

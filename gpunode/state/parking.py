@@ -4,9 +4,9 @@ A `Policy` is what the stack file says of a node, and lasts from one run to the 
 is what a single run of Pulumi may do to it. A node is in one `Phase`, which each `Event` moves on.
 """
 
+import dataclasses
 import enum
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Literal, NotRequired, Self, TypedDict, cast
 
 from pydantic import BaseModel, ConfigDict
@@ -16,12 +16,13 @@ from gpunode.common.spending import Budget
 RESUME_VARIABLE = "GPUNODE_RESUME"  # `gpunode resume` names the nodes to wake in it
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Intent:
     """What this run may do to a node. It says nothing about the next run."""
 
     wakes: bool = True  # whether it resumes a node that something else parked
     may_rent: bool = True  # whether it rents for a node that has no machine
+    on_demand: bool = False  # whether it starts a pool's node for a step that has to run there
 
 
 class Policy(BaseModel):
@@ -73,11 +74,12 @@ class Policy(BaseModel):
         """What a run with these environment variables may do to the node."""
         named = variables.get(RESUME_VARIABLE)
         is_passed_over = bool(named and node not in named.split(","))
-        wakes = not is_passed_over if named else not self.is_manual
-        return Intent(wakes, may_rent=not (self.is_wanted or is_passed_over))
+        wakes = not is_passed_over if named else not (self.is_manual or self.is_scaled)
+        may_start = not (self.is_wanted or is_passed_over)
+        return Intent(wakes, may_rent=may_start, on_demand=may_start and self.is_scaled)
 
     def with_intent(self, intent: Intent) -> "Parking":
-        return Parking(**self.policy.model_dump(), wakes=intent.wakes, may_rent=intent.may_rent)
+        return Parking(**self.policy.model_dump(), **dataclasses.asdict(intent))
 
     @property
     def policy(self) -> "Policy":
@@ -85,20 +87,35 @@ class Policy(BaseModel):
         return Policy(**self.model_dump(include=set(Policy.model_fields)))
 
 
+class IntentContext(TypedDict, total=False):
+    """How a resource's context holds what the run may do to its node."""
+
+    wakes: bool
+    is_scaled: bool
+    on_demand: bool
+
+
 class Parking(Policy):
     """A policy with one run's intent, in the flat form in which a rental stores the two."""
 
     wakes: bool = True
     may_rent: bool = True
+    on_demand: bool = False
 
     @property
     def intent(self) -> Intent:
-        return Intent(self.wakes, self.may_rent)
+        return Intent(self.wakes, self.may_rent, self.on_demand)
+
+    @property
+    def context(self) -> IntentContext:
+        if self.is_scaled:
+            return {"wakes": self.wakes, "is_scaled": True, "on_demand": self.on_demand}
+        return {"wakes": self.wakes}
 
     @property
     def event(self) -> "Event":
         """What the `up` with this plan is to the node."""
-        return Event.up(self.is_wanted, self.wakes)
+        return Event.up(self.is_wanted, self.wakes, self.is_scaled)
 
 
 def resume_variables(nodes: Iterable[str]) -> dict[str, str]:
@@ -117,16 +134,25 @@ class Event(enum.Enum):
     HOLD = enum.auto()  # an `up` with `state: parked`
     WAKE = enum.auto()  # an `up` that resumes what is parked
     PASS_OVER = enum.auto()  # an `up` under `resume: manual`, or a resume of other nodes
+    LEAVE = enum.auto()  # an `up` under `scale`, where the router decides
     FOUND_PARKED = enum.auto()  # after a limit, `gpunode park`, or a stop in the cloud's console
     FOUND_RUNNING = enum.auto()
 
     @classmethod
-    def up(cls, park: bool | None, wakes: bool) -> "Event":
-        return cls.HOLD if park else cls.WAKE if wakes else cls.PASS_OVER
+    def up(cls, park: bool | None, wakes: bool, is_scaled: bool = False) -> "Event":
+        if park or wakes:
+            return cls.HOLD if park else cls.WAKE
+        return cls.LEAVE if is_scaled else cls.PASS_OVER
 
     @classmethod
     def found(cls, is_parked: bool) -> "Event":
         return cls.FOUND_PARKED if is_parked else cls.FOUND_RUNNING
+
+
+def event_of(inputs: Flags) -> Event:
+    """Says what an `up` is to the Machine or the Host with these inputs."""
+    context = cast(Mapping[str, IntentContext], inputs)["context"]
+    return Event.up(inputs.get("park"), context.get("wakes", True), context.get("is_scaled", False))
 
 
 class Phase(enum.Enum):
@@ -159,12 +185,15 @@ class Phase(enum.Enum):
             case Event.PASS_OVER:
                 # Taking `state: parked` out of the stack file wakes a node in any case.
                 return Phase.PARKED if self is Phase.PARKED else Phase.RUNNING
+            case Event.LEAVE:
+                return Phase.PARKED if self.is_parked else Phase.RUNNING
             case Event.FOUND_PARKED | Event.FOUND_RUNNING:
                 return Phase((self.is_held, event is Event.FOUND_PARKED))
 
     def must_look(self, event: Event) -> bool:
-        """Whether an `up` would end otherwise if the node had parked since it was last seen."""
-        return self.after(Event.FOUND_PARKED).after(event) is not self.after(event)
+        """Whether an `up` would end otherwise if the node had been parked or started unseen."""
+        unseen = self.after(Event.found(not self.is_parked))
+        return unseen.after(event) is not self.after(event)
 
 
 def sighting(phase: Phase, are_parked: Collection[bool]) -> Literal["running", "parked", "gone"]:

@@ -10,6 +10,7 @@ from typing import cast
 
 from gpunode.common import Json
 from gpunode.common.facts import HostSummary
+from gpunode.common.spending import Prices
 from gpunode.state import properties
 from gpunode.state.firewall import Rule
 from gpunode.state.rental import Rental
@@ -17,7 +18,7 @@ from gpunode.state.resources.base import DYNAMIC, NODE
 from gpunode.state.resources.fleet import NodeOutputs
 from gpunode.state.resources.host import SshdInputs
 from gpunode.state.resources.machine import ClaimInputs, FirewallInputs, OpenPortInputs, rental_of
-from gpunode.state.resources.step import StepInputs, machine_of
+from gpunode.state.resources.step import StepInputs, StepProperties, is_pending, machine_of
 
 _WATCHDOG = "limits"  # the kind of step that guards a machine, and leaves no data on it
 
@@ -30,6 +31,9 @@ class PastNode:
     rental: Rental | None = None  # of a rented one, as of the last `up`
     account: str = ""
     instance: str = ""  # the cloud's id of its machine
+    route: str = ""  # the cloud's name for the address at which that is reached
+    prices: Prices | None = None
+    is_pending: bool = False  # whether a change is stored that has not run on it
     # The machines, by id, on which its limits have run, and on which any other step has.
     guarded: set[str] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
@@ -76,6 +80,8 @@ class PastNode:
             self.group = self.group or self.rental.group
             self.first_name = self.rental.first_name
             self.account, self.instance = outputs.get("account", ""), outputs.get("instance", "")
+            self.route = outputs.get("route", "")
+            self.prices = properties.unpack(outputs.get("prices"))
         elif kind == "OpenPort":
             port = cast(OpenPortInputs, inputs)
             rules = (Rule(*fields) for fields in port["rules"])
@@ -84,10 +90,12 @@ class PastNode:
             self.router_from = cast(FirewallInputs, inputs).get("router_from") or []
         elif kind == "Host":
             self.facts = properties.unpack(outputs.get("facts")) or None
+            self.is_pending |= bool(outputs.get("pending"))
         elif kind == "Sshd":
             self.first_name = cast(SshdInputs, inputs)["folder"].rpartition("/")[2]
         elif kind == "Step":
             self._take_step(cast(StepInputs, inputs), has_run=bool(outputs.get("result")))
+            self.is_pending |= is_pending(cast(StepProperties, outputs))
 
     def _take_step(self, step: StepInputs, has_run: bool) -> None:
         if not (instance := machine_of(step).instance):

@@ -108,6 +108,7 @@ class Rental(BaseModel):
     has_firewall: bool = False
     opened: list[tuple[str, str, int, int]] = []  # its rules besides those for SSH
     stack_cap: float | None = None
+    pool_prices: dict[str, float] = {}  # what each machine of a pool bills when it runs, by its id
     billing_providers: list[str] = []  # all of the stack's
     billing_places: dict[str, list[Place]] = {}  # of each of those
     boot_seconds: float

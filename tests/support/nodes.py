@@ -63,7 +63,7 @@ class Node:
                 "labels": rental.machine.own_labels,
                 **machine.parking_inputs(rental.parking),
             }
-            inputs["context"]["wakes"] = rental.parking.wakes
+            inputs["context"] |= rental.parking.context
         return inputs
 
     @property

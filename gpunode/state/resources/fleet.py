@@ -50,6 +50,9 @@ class DisksInputs(Inputs):
 
 class PriceContext(Context):
     unknown: list[str]  # the nodes without a price
+    at_min: NotRequired[dict[str, float] | None]  # what each pool bills at its `min`
+    # What groups bill now, if that is not what the last `up` left.
+    present: NotRequired[dict[str, float] | None]
 
 
 class PriceInputs(Inputs):

@@ -4,17 +4,22 @@ from typing import NotRequired, TypedDict, cast
 
 from gpunode.common.facts import HostSummary
 from gpunode.common.host import Owner
+from gpunode.common.spending import Budget
 from gpunode.state.host_requirements import HostRequirements, Load
 from gpunode.state.login import Connection, Login
 from gpunode.state.parking import Flags
 from gpunode.state.resources.base import Dump, Inputs
 from gpunode.state.resources.step import LoneStep, NodeContext
 
+PREFLIGHT = "preflight"
+
 
 class HostContext(NodeContext):
     boot: float  # how many seconds it may take to boot
     load: NotRequired[Dump[Load]]
     steps: list[str]
+    first_name: NotRequired[str]  # these two are for an owned host with a budget
+    budget: NotRequired[Budget]
     limits: NotRequired[LoneStep | None]  # which run even if the preflight fails
 
 
@@ -39,7 +44,9 @@ class HostOutputs(TypedDict):
 
 
 class HostProperties(HostInputs, HostOutputs):
-    pass
+    # What waits until a rented node runs: `PREFLIGHT`, and the names of the steps that have left.
+    pending: NotRequired[list[str] | None]
+    failure: NotRequired[str | None]  # why it could not be started for that
 
 
 class SshdInputs(Inputs):

@@ -7,7 +7,7 @@ from gpunode.common.host import Owner
 from gpunode.common.spending import Prices
 from gpunode.spec.providers.rented import KeyValue
 from gpunode.state.host_requirements import HostRequirements
-from gpunode.state.parking import Flags
+from gpunode.state.parking import Flags, IntentContext
 from gpunode.state.rental import Rental
 from gpunode.state.resources.base import Context, Dump, Inputs, load
 from gpunode.state.resources.step import InCloud, LoneStep
@@ -47,9 +47,8 @@ class WayOut(TypedDict):
     owner: Owner
 
 
-class MachineContext(RentalContext):
+class MachineContext(RentalContext, IntentContext):
     allow_from: list[str]
-    wakes: NotRequired[bool]
     guard: NotRequired[Guard | None]
     way_out: NotRequired[WayOut | None]
 
@@ -84,7 +83,7 @@ class MachineOutputs(TypedDict):
     machine_id: str  # a `MachineId` without its generation
     generation: int
     device: str  # of its volume
-    usd_per_hour: float
+    usd_per_hour: float  # what it bills now; under `scale`, what it bills when it runs
     prices: NotRequired[Prices | None]  # whatever its state is
 
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import NotRequired, TypedDict
 
 from gpunode.common.params.step import Context, Secrets, StepRequest
+from gpunode.common.spending import Budget
 from gpunode.spec.providers.rented import Place
 from gpunode.state.login import Connection
 from gpunode.state.machine_id import MachineId
+from gpunode.state.parking import IntentContext
 from gpunode.state.resources.base import BillingContext, Dump, Inputs
 
 
@@ -21,17 +23,31 @@ class NodeCloud(InCloud):
     made_as: NotRequired[str | None]  # the node's first name, if that is another
 
 
-class NodeContext(BillingContext, total=False):
-    ssh: float | None  # how many seconds to wait for a login
+class Pooled(TypedDict):
+    """What it takes to start a parked node of a pool."""
+
+    first_name: str
+    budget: Budget
+    keeps_address: bool
+    boot_seconds: float
+    cluster: str  # its group, if that is a cluster
+
+
+class Whereabouts(IntentContext, total=False):
+    """By this, a Host or a Step finds its node as it is now, whatever the state last saw."""
+
     cloud: NodeCloud  # of a rented node
-    wakes: bool  # of any other; see `gpunode.state.parking.Intent`
+    route: str  # the cloud's name for its address; empty if that stays the same
+    pool: Pooled
 
 
-class StepContext(Context, total=False):
+class NodeContext(BillingContext, Whereabouts, total=False):
+    ssh: float | None  # how many seconds to wait for a login
+
+
+class StepContext(Context, Whereabouts, total=False):
     """Adds the keys of single kinds of step that the provider reads or writes."""
 
-    cloud: NodeCloud
-    wakes: bool
     rollout: str
     drain: float
     life: str  # a `MachineId`, for the watchdog
@@ -56,8 +72,9 @@ class StoredWorker(TypedDict):
 
 class StepInputs(Inputs, LoneStep):
     machine: str  # a `MachineId`
+    # A park or a wake updates no step, so the stored address and flag may be out of date.
     connection: Dump[Connection]  # empty if the node is parked and has never had a machine
-    parked: NotRequired[bool | None]
+    parked: NotRequired[bool | None]  # the node stays parked in this run
     condition: str
     # The further nodes of a cluster, on which the head's step also runs.
     workers: NotRequired[dict[str, StoredWorker]]
@@ -67,6 +84,13 @@ class StepInputs(Inputs, LoneStep):
 class StepProperties(StepInputs):
     result: Mapping[str, object]  # of its kind's type; empty if it has never run
     pending: NotRequired[bool | None]  # it changed while its node was parked, and has not run since
+    applied: NotRequired[str | None]  # while it is pending, a fingerprint of what last ran
+    failure: NotRequired[str | None]  # why its node could not be started for it
+
+
+def is_pending(step: StepProperties) -> bool:
+    """Release 0.1.0 stored no such flag, and took every step of a parked node to be pending."""
+    return bool(step.get("pending", step.get("parked")))
 
 
 def workers_of(step: StepInputs) -> dict[str, StoredWorker]:
