@@ -10,7 +10,9 @@ import pulumi
 
 from dynamic_providers._shared import spending
 from dynamic_providers._shared.lifecycle import Lifecycle
+from dynamic_providers._shared.past import first_names
 from dynamic_providers._shared.resource import StoredResource, later
+from dynamic_providers._shared.run_state import this_run
 from gpunode.control.cost.record import Record
 from gpunode.state.resources.ledger import LedgerInputs, LedgerProperties
 
@@ -28,13 +30,17 @@ def _is_due(record: Record) -> bool:
 class LedgerLifecycle(Lifecycle[LedgerInputs, LedgerProperties]):
     OUTPUTS = ("record",)
     COMPARED = ("nodes",)
-    NOT_REPLACEABLE = "the record of what the nodes have cost"
+
+    def identity(self, props: LedgerInputs) -> str:
+        return props["title"]
 
     def changes(self, olds: LedgerProperties, news: LedgerInputs) -> list[str]:
         has_news = news["context"]["is_changing"] or spending.has_news()
         return super().changes(olds, news) + ["record"] * has_news
 
     def create(self, news: LedgerInputs) -> LedgerProperties:
+        if ("ledger", news["title"]) in this_run().replaced:  # `--replace` must lose nothing
+            spending.look_at_all(news)
         return {**news, "record": spending.stored()}
 
     def update(self, olds: LedgerProperties, news: LedgerInputs) -> LedgerProperties:
@@ -51,7 +57,7 @@ class LedgerLifecycle(Lifecycle[LedgerInputs, LedgerProperties]):
     def delete(self, olds: LedgerProperties) -> None:
         spending.open_ledger(olds)
         spending.see_off(olds, olds["nodes"], asks=False)  # each Machine asks its own
-        spending.keep_copy(olds)
+        spending.hand_down(olds)
 
 
 LIFECYCLE = LedgerLifecycle()
@@ -69,6 +75,10 @@ class Ledger(StoredResource, module="gpunode", name="Ledger"):
         inputs: LedgerInputs = {
             "title": name,
             "nodes": nodes,
-            "context": {"stack": stack, "is_changing": later(is_changing)},
+            "context": {
+                "stack": stack,
+                "first_stack": first_names()[1],
+                "is_changing": later(is_changing),
+            },
         }
         super().__init__(LIFECYCLE, name, inputs, opts)

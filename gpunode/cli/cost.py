@@ -19,7 +19,7 @@ def command(
     since: Annotated[
         str | None,
         typer.Option(
-            help="A duration such as 7d, or a date in UTC such as 2027-03-01; by default this month."
+            help="A duration such as 7d, or a UTC date such as 2027-03-01; by default this month."
         ),
     ] = None,
     as_json: AsJson = False,

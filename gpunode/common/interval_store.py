@@ -28,7 +28,8 @@ _SINCE = "FROM intervals WHERE node = ? AND ended >= ?"
 
 
 def _read(database: sqlite3.Connection, node: str, since: float) -> list[Interval]:
-    rows = database.execute(f"SELECT started, ended, running, usd_per_hour {_SINCE}", (node, since))
+    query = f"SELECT started, ended, running, usd_per_hour {_SINCE} ORDER BY ended"
+    rows = database.execute(query, (node, since))
     return [
         {"start": start, "end": end, "running": bool(running), "usd_per_hour": price}
         for start, end, running, price in rows
@@ -71,7 +72,9 @@ class IntervalStore:
             return
         with self._transaction() as database:
             since = new[0]["start"]
-            whole = spending.merged([*_read(database, node, since), *new])
+            known = _read(database, node, since)
+            if (whole := spending.merged([*known, *new])) == known:
+                return  # as with most of a watchdog's answers
             database.execute(f"DELETE {_SINCE}", (node, since))
             database.executemany(
                 "INSERT INTO intervals VALUES (?, ?, ?, ?, ?)",

@@ -7,17 +7,30 @@ Only Pulumi writes the state. The copy holds what the commands have seen since, 
 import contextlib
 import time
 from pathlib import Path
-from urllib.parse import quote
 
 from gpunode.common import files
 from gpunode.common.errors import GpunodeError
 from gpunode.control.cost import estimate
 from gpunode.control.cost.record import Record
+from gpunode.control.project import Project
 from gpunode.control.state import State
+from gpunode.state.resources.machine import rental_of
+
+_FILE, _POINTER = "cost.json", "destroyed.json"
 
 
-def copy_of(project: Path, stack: str) -> Path:
-    return project / ".gpunode" / "_cost" / f"{quote(stack.rpartition('/')[2], safe='')}.json"
+def copy_of(project: Project, first_stack: str) -> Path:
+    return project.usage_folder(first_stack) / _FILE
+
+
+def leave_pointer(state: State, first_stack: str) -> None:
+    """Notes where a stack's copy is. Once it is destroyed, nothing else tells its first name."""
+    path = state.project.usage_folder(state.name) / _POINTER
+    with contextlib.suppress(OSError):
+        if state.name == first_stack:
+            path.unlink(missing_ok=True)
+        else:
+            files.write_json(path, {"stack": first_stack})
 
 
 def _read(path: Path) -> Record:
@@ -30,7 +43,13 @@ def _read(path: Path) -> Record:
 
 
 def path_for(state: State) -> Path:
-    return copy_of(state.project.folder, state.name or state.project.full_name())
+    claims = (rental_of(node.claim).stack for node in state.nodes.values() if node.claim)
+    if first_stack := next(claims, None):
+        return copy_of(state.project, first_stack)
+    folder = state.usage_folder()
+    if not state.nodes and (first_stack := files.read_json(folder / _POINTER).get("stack")):
+        return copy_of(state.project, str(first_stack))
+    return folder / _FILE
 
 
 def load(state: State, notes: list[str]) -> Record:

@@ -128,6 +128,7 @@ class Account(BaseModel):
 class Record(BaseModel):
     format: int = 0  # `text` sets it
     looked: float = 0  # when all nodes were last asked
+    written: float = 0  # by the Ledger, which knows its own stack's state by this
     nodes: dict[str, Account] = {}  # by their first names
 
     @classmethod

@@ -17,7 +17,7 @@ from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
 from gpunode.common.interval_store import IntervalStore
 from gpunode.common.spending import Interval, Prices
-from gpunode.control.cost import estimate
+from gpunode.control.cost import estimate, keeping
 from gpunode.control.cost.record import GLANCE, OWN_HOST, Account, Life, Record, StoredInterval
 from gpunode.control.parallel import for_each
 from gpunode.control.project import config_values
@@ -211,7 +211,7 @@ class Witnesses:
         """Takes what the router on this machine has noted, and the one on a node."""
         told = []
         with self.asking("the router on this machine"):
-            told.append(IntervalStore(state.usage_folder()).read())
+            told.append(IntervalStore(keeping.path_for(state).parent).read())
         if state.router and state.router.get("node"):
             with self.asking("the router"):
                 told.append(_from_the_router(state))

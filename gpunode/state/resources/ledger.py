@@ -5,6 +5,7 @@ from gpunode.state.resources.base import Context, Inputs
 
 class LedgerContext(Context):
     stack: str  # its full name
+    first_stack: str  # its name before any rename
     is_changing: bool  # in a preview: a machine is going to be rented or changed
 
 
