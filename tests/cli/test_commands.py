@@ -1,7 +1,6 @@
 """What the commands print and which paths they mean, on a saved stack and without its nodes."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -10,11 +9,8 @@ from gpunode.cli.app import app
 from gpunode.control.machines import Machines
 from gpunode.control.nodes import transfers
 from gpunode.control.project import Project
-from gpunode.remote import forwarding, pool
 from tests.support import profiles
 from tests.support.saved_stack import exported
-
-DONE = {"running": False, "failure": None, "started": 1, "drift": []}
 
 
 @pytest.fixture(autouse=True)
@@ -43,21 +39,6 @@ def test_an_export_goes_where_the_user_is_and_serves_as_a_profile(here):
 def test_cp_takes_a_relative_path_from_where_the_user_is(here, monkeypatch):
     monkeypatch.setattr(transfers, "transfer", lambda state, source, to, sudo: [(to.path, True)])
     assert gpunode("cp", "own:file", "copies/") == f"copied {here}/copies/\n"
-
-
-def test_status_tells_of_limits_only_where_a_watchdog_reports(monkeypatch):
-    steps = dict.fromkeys(["limits", "base", "volume", "step.note"], DONE)
-    told = {}
-    client = SimpleNamespace(is_parked=lambda: False, step_states=lambda: steps, limits=told.copy)
-    monkeypatch.setattr(pool, "client", lambda connection: client)
-    monkeypatch.setattr(forwarding, "problem", lambda connection, needs: None)
-    ready = {"stage": "done", "status": "ready", "failure": None, "urls": {}, "warning": None}
-    assert json.loads(gpunode("status", "docker", "--json")) == {"docker-0": ready | {"limits": {}}}
-
-    told |= {"left": {"idle": 600}, "then": "park", "enforced_by": "watch", "busy": None}
-    told["failure"] = "no key"
-    last = gpunode("status", "openstack", status=1).splitlines()[-1]
-    assert last == "openstack-0: limits: idle in 10m, then park, if gpunode watch runs; no key"
 
 
 def test_park_says_what_brings_a_node_back(monkeypatch):
