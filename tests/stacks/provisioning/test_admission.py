@@ -130,13 +130,13 @@ def test_the_base_step_waits_for_apt(stack, hosts):
     stack.configure({"lab": {"machine": hosts.machine(gpu=host)}})
     with stack.running("pulumi", "up", "--yes", "--skip-preview") as (process, log):
         eventually(lambda: "waiting for apt to release" in log.read_text())
-        assert stack.status()["gpu"] | {"urls": None} == {
+        told = {
             "stage": "base",
             "status": "working",
             "failure": None,
-            "urls": None,
             "limits": {},
             "warning": None,
         }
+        assert stack.status()["gpu"].items() >= told.items()
         host.run("systemctl stop upgrades")
         assert process.wait() == 0, log.read_text()

@@ -113,6 +113,7 @@ def test_a_team_uses_two_engines_through_one_url(stack, hosts, downloads, site):
             nobody_unloads_ollamas_model_or_raises_its_context(team)
             a_request_whose_client_leaves_is_cancelled_at_the_engine(team)
             it_follows_an_up_and_holds_requests_meanwhile(team)
+            a_restart_fails_no_request(team)
             before = team.usage()
         with router(stack, team.url):
             assert team.usage() == before
@@ -262,6 +263,14 @@ def it_follows_an_up_and_holds_requests_meanwhile(team):
     assert loop.requests[0].usage.prompt_tokens > loop.requests[-1].usage.prompt_tokens
     assert "Paris" in answer(team.url, team.stack.outputs().api_key("new"), "olla")
     assert team.call(team.url, "/v1/models", client="counted").status_code == 401
+
+
+def a_restart_fails_no_request(team):
+    with steady.Loop(steady.client(team.url, team.outputs.api_key())) as loop:
+        loop.go_on()
+        team.stack.gpunode("restart", "near", "llamacpp")
+    assert not loop.failed, loop.failed
+    assert f"router: {team.url}: 0 running, 0 held" in team.stack.gpunode("status", "near")
 
 
 def a_router_runs_from_a_profile(team):

@@ -167,6 +167,7 @@ def test_three_hosts_form_a_cluster(stack, hosts, downloads):
     the_cluster_has_one_endpoint(stack, cluster)
     with stack.tunnel():
         the_ranks_use_the_fabric_behind_a_firewall(stack, cluster)
+        a_restart_of_one_rank_restarts_all(stack, cluster)
         a_failure_on_one_rank_rolls_all_back(stack, cluster, downloads)
         a_stopped_member_and_a_rebooted_head_are_repaired(stack, cluster)
         sglang_takes_over_without_the_third_host(stack, cluster)
@@ -198,6 +199,19 @@ def the_ranks_use_the_fabric_behind_a_firewall(stack, cluster):
     assert said["environment"]["NCCL_SOCKET_IFNAME"] == "=eth0"
     assert "LimitMEMLOCK=infinity" in head.run("systemctl cat gpunode-engine.big")
     assert cluster.is_closed() and reaches(members["b"], head, 29501)
+
+
+def a_restart_of_one_rank_restarts_all(stack, cluster):
+    def pids():
+        command = "systemctl show --value -p MainPID gpunode-engine.big"
+        return {(name, host.run(command)) for name, host in cluster.members.items()}
+
+    before = pids()
+    assert "a/big is restarted" in stack.gpunode("restart", "c")
+    assert not before & pids() and len(report(stack)["ranks"]) == 2
+    for node in stack.status().values():
+        assert (node["status"], node["engines"]["big"]["restarts"]) == ("ready", 0)
+        assert node["gpus"][0] == {"index": 0, "free_mib": 45500, "total_mib": 46068}
 
 
 def a_failure_on_one_rank_rolls_all_back(stack, cluster, downloads):

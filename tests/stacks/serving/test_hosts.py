@@ -30,6 +30,21 @@ def traces(host):
     )
 
 
+def the_kills_are_counted_and_logged_until_a_restart(stack):
+    def restarts():
+        engines = stack.status()["gpu"]["engines"]
+        assert all(engine["version"] for engine in engines.values())
+        return {name: engine["restarts"] for name, engine in engines.items()}
+
+    assert restarts() == {"llamacpp": 1, "ollama": 1}
+    stack.gpunode("restart", "gpu", "llamacpp")
+    assert restarts() == {"llamacpp": 0, "ollama": 1}
+    lines = stack.gpunode("logs", "gpu", "llamacpp", "-n", "1000").splitlines()
+    [begun] = [n for n, line in enumerate(lines) if line.endswith("| restarting engine.llamacpp")]
+    for part in (lines[:begun], lines[begun:]):
+        assert any(line[19:].startswith("  gpu service.engine.llamacpp | ") for line in part)
+
+
 @pytest.mark.parametrize("kind", ["systemd", "container", "user"])
 def test_a_hosts_life(stack, hosts, downloads, kind):
     host = hosts.start(kind)
@@ -62,6 +77,7 @@ def test_a_hosts_life(stack, hosts, downloads, kind):
         host.run("pkill -9 -x 'ollama|llama-server|caddy'")
         for client in clients:
             answers_again(*client)
+        the_kills_are_counted_and_logged_until_a_restart(stack)
         host.reboot()
         for client in clients:
             answers_again(*client)

@@ -1,6 +1,7 @@
 """One local node with both engines, from their makers' releases. Each test leaves it as it was."""
 
 import contextlib
+import datetime
 import http.client
 import json
 import os
@@ -220,6 +221,18 @@ def test_services_come_back_after_kill_9(stack, outputs):
         answers_again(outputs.endpoint("dev", engine).url, outputs.api_key(), "smol")
 
 
+def test_status_watches_a_restart_that_leaves_no_drift(stack, outputs):
+    before = engine_pids(stack)
+    with stack.running("gpunode", "status", "--watch") as (process, log):
+        eventually(lambda: "dev-0: ready" in log.read_text())
+        assert log.read_text().count("restarts: 1") == 2  # after the kills
+        assert stack.gpunode("restart", "dev").count(" is restarted") == 2
+        eventually(lambda: log.read_text().count("restarts: 0") >= 2)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 0 and "Traceback" not in log.read_text()
+    assert not set(before) & set(engine_pids(stack)) and stack.preview().changes == {}
+
+
 def test_up_restores_a_node_whose_processes_are_all_gone(stack, outputs):
     sshd = json.loads((stack.local("dev-0") / "ssh/running.json").read_text())["pid"]
     for pid in (sshd, *service_processes(stack)):
@@ -277,8 +290,10 @@ def test_a_change_that_kills_the_engine_is_explained_and_rolled_back(stack, outp
     assert "The previous settings are serving again" in failed.text
     assert "Paris" in answer(outputs.endpoint("dev", "llamacpp").url, outputs.api_key(), "smol")
     status = stack.status()["dev-0"]
-    assert (status["status"], status["stage"]) == ("failed", "serve.llamacpp")
+    assert (status["status"], status["stage"]) == ("serving", "serve.llamacpp")
     assert "--no-such-flag" in status["failure"]
+    stack.gpunode("restart", "dev-0", "llamacpp")  # which mends no failed change
+    assert "it serves as before, but a change failed" in stack.gpunode("status", ok=False)
     stack.configure(groups()).up()
     assert stack.status()["dev-0"]["status"] == "ready"
 
@@ -313,6 +328,7 @@ def test_chat_takes_its_prompt_from_words_or_from_the_input(stack):
         ("cp a b", "write one as NODE:PATH"),
         ("cp dev-0:absent b", "~/absent is no file"),
         ("logs dev-0 nothing", "nothing is logged for nothing"),
+        ("restart dev olama", "did you mean ollama?"),
         ("forget dev-0 --yes", "dev-0 answers"),
         ("status --stack other", "no stack named 'other'"),
     ],
@@ -341,6 +357,8 @@ def test_cp_goes_both_ways_from_any_folder_and_makes_parents(stack):
 def test_logs_show_steps_and_follow_an_engine(stack, outputs):
     assert "dev-0 engine.ollama | " in (shown := stack.gpunode("logs", "dev-0", "ollama"))
     assert "llamacpp" not in shown
+    times = [line[:19] for line in shown.splitlines()]
+    assert times == sorted(times) and all(map(datetime.datetime.fromisoformat, times))
     url = outputs.endpoint("dev", "ollama").url
     with stack.running("gpunode", "logs", "-f", "dev-0", "service") as (_, log):
         eventually(lambda: "service.engine.ollama" in log.read_text())
