@@ -150,6 +150,8 @@ def switched(props: MachineProperties) -> None:
     life = life_of(rental, props["account"], props.get("prices"), since)
     with _books().lock:
         account = _books().record.account(rental.first_name, rental.node, rental.group)
+        if not is_running and (before := account.lives.get(props["machine_id"])):
+            life.policy = before.policy  # its watchdog has not heard of any edit
         account.add_life(props["machine_id"], life)
         account.end(now, but=props["machine_id"])
         if is_running:  # it has billed while it booted

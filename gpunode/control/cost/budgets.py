@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.spending import Budget
+from gpunode.common.spending import Budget, Interval
 from gpunode.control.cost import estimate, keeping
 from gpunode.control.cost.record import Account, Record
 from gpunode.control.cost.witnesses import Witnesses, stack_file_keys
@@ -37,6 +37,16 @@ def witness(state: State, nodes: Sequence[Node]) -> Record:
         Witnesses(record, stack_file_keys(state)).ask_all(state, nodes)
         keeping.save(keeping.path_for(state), record)
     return record
+
+
+def known(state: State, nodes: Sequence[Node]) -> dict[str, list[Interval]]:
+    """Returns what the nodes' budgets count, by their names. It asks no cloud and no watchdog."""
+    record, now = Record(), time.time()
+    with contextlib.suppress(GpunodeError):
+        record = keeping.load(state, [])
+        Witnesses(record, stack_file_keys(state)).ask_routers(state)
+    accounts = {node.name: record.account(node.first_name) for node in nodes}
+    return {n: estimate.with_guesses(a, estimate.assumed(a, now)) for n, a in accounts.items()}
 
 
 def refusal(state: State, nodes: Sequence[Node]) -> dict[str, str]:

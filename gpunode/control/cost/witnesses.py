@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pydantic import TypeAdapter
 
 from gpunode import clouds
-from gpunode.clouds import capabilities
 from gpunode.clouds.base import Cloud, Configured, Instance
+from gpunode.clouds.capabilities import SupportsHistory, SupportsPrices
 from gpunode.clouds.lifecycle import removal, renting
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
 from gpunode.common import spending
@@ -22,9 +22,11 @@ from gpunode.control.cost.record import GLANCE, OWN_HOST, Account, Life, Record,
 from gpunode.control.parallel import for_each
 from gpunode.control.project import config_values
 from gpunode.control.state import Node, State
+from gpunode.plan.steps import kinds
 from gpunode.spec.loading.load import look_up
 from gpunode.state.login import Connection
 from gpunode.state.machine_id import MachineId
+from gpunode.state.parking import Policy
 from gpunode.state.rental import Order, Rental
 from gpunode.state.resources.machine import MachineProperties, rental_of
 
@@ -55,10 +57,21 @@ def life_of(rental: Rental, account: str, prices: Prices | None, start: float) -
 
 
 def _prices(cloud: Cloud, instance: Instance, rental: Rental) -> Prices | None:
-    if not isinstance(cloud, capabilities.SupportsPrices):
+    if not isinstance(cloud, SupportsPrices):
         return None
     running, parked = (round(cloud.price_if(instance, rental, p), 6) for p in (False, True))
     return {"running": running, "parked": parked} if running else None
+
+
+def _limits_in_force(node: Node, account: Account) -> Policy | None:
+    """Returns the limits that the node's watchdog has, which an edit reaches only as it runs."""
+    step = next(filter(kinds.LIMITS.matches, node.steps.values()), None)
+    if not step:
+        return node.parking if node.group else None
+    if step.get("pending"):
+        return account.latest.policy if account.latest else None
+    params = kinds.LIMITS.params_of(step)
+    return Policy.model_validate({**params, **params.get("budget", {})})
 
 
 def _until_now(intervals: Iterable[Interval]) -> list[Interval]:
@@ -71,7 +84,7 @@ def _add_history(cloud: Cloud, instance: Instance, account: Account, life: Life)
     """Fills the gaps in a machine's life with the times that its cloud has noted."""
     now = time.time()
     gaps = [g for g in estimate.gaps(account, now) if g.life is life and g.end - g.start > 1]
-    if not (gaps and isinstance(cloud, capabilities.SupportsHistory)):
+    if not (gaps and isinstance(cloud, SupportsHistory)):
         return
     switches = cloud.switches(instance)
     told = [(a.moment, b.moment, a.is_running) for a, b in itertools.pairwise(switches)]
@@ -134,8 +147,7 @@ class Witnesses:
             rental = rental_of(props)
             account = self.record.account(rental.first_name, node.name, node.group)
             known = life_of(rental, props["account"], None, time.time())
-            if node.group:  # a change of limits alone leaves the stored rental as it was
-                known.policy = node.parking
+            known.policy = _limits_in_force(node, account) or known.policy
             self._assume_stored(node, account, known)
             with self.asking(f"the cloud of {node.name}"):
                 cloud = self.cloud(known)
@@ -195,10 +207,11 @@ class Witnesses:
         from gpunode.remote import pool
 
         account, now = self.record.account(node.first_name, node.name, node.group), time.time()
-        start = min(node.created or now, now)
-        account.add_life(
-            OWN_HOST, Life(start=start, seen=now, prices=spending.FREE, policy=node.parking)
+        start, policy = (
+            min(node.created or now, now),
+            _limits_in_force(node, account) or node.parking,
         )
+        account.add_life(OWN_HOST, Life(start=start, seen=now, prices=spending.FREE, policy=policy))
         account.end(now, but=OWN_HOST)
         with self.asking(node.name):
             is_running = not pool.client(login, retry=False).is_parked()
