@@ -1,6 +1,6 @@
 """One node: its machine, its provisioning, and what the outputs say of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, TypedDict, cast
 
 import pulumi
@@ -28,6 +28,7 @@ class NodeEntry(TypedDict):
     provider: str
     machine_id: str | None
     status: Literal["ready", "parked", "failed"]
+    scaled: bool
     # Each of these four is the host's fact, or in a preview an Output for it.
     hostname: object
     address: object
@@ -81,7 +82,8 @@ class GpuNode(pulumi.ComponentResource):
         problem, facts = await settled(host.problem), await settled(host.facts)
         machine_id: str | None = await settled(self.machine.id)
         results = [await settled(step.result) for step in steps]
-        is_parked = await settled(host.parked)
+        is_scaled = self.plan.parking.is_scaled
+        is_parked = await (self._is_out_of_its_pool() if is_scaled else settled(host.parked))
         if is_parked is None:
             is_parked = pulumi.runtime.is_dry_run() and self.plan.parking.is_wanted
         if facts and not facts["gpus"] and (driver := self.provisioning.steps.get(DRIVER)):
@@ -90,23 +92,53 @@ class GpuNode(pulumi.ComponentResource):
             facts = facts | {"gpus": found.get("gpus", [])}
         # In a preview, unknown means not yet made, and no step has failed.
         done = pulumi.runtime.is_dry_run() or all(result is not None for result in results)
+        # Each wake may give it another address, and the outputs would not tell.
+        moves = is_scaled and self.machine.may_move
         return {
             "group": self.plan.group,
             "role": self.plan.role,
             "provider": self.plan.provider,
             "machine_id": machine_id or None,
             "status": "parked" if is_parked else "ready" if done and not problem else "failed",
+            "scaled": is_scaled,
             "hostname": _fact(host.facts, facts, "hostname"),
-            "address": _fact(host.facts, facts, "address"),
-            "ssh": _fact(host.facts, facts, "ssh"),
+            "address": None if moves else _fact(host.facts, facts, "address"),
+            "ssh": None if moves else _fact(host.facts, facts, "ssh"),
             "gpus": _fact(host.facts, facts, "gpus"),
             "agents": {name: await self._joined(name) for name in self.plan.agents},
             "usd_per_hour": usd_per_hour,
         }
 
+    async def _is_out_of_its_pool(self) -> bool:
+        """Says whether the router may not wake the node. One that it may wake counts as ready."""
+        waiting = [await settled(step.pending) for step in self.provisioning.steps.values()]
+        is_waiting = any(waiting) or bool(await settled(self.provisioning.host.pending))
+        return self.plan.parking.is_wanted or is_waiting
+
+    async def failure(self) -> str | None:
+        """Says why the node could not be started for a change, once all its steps have ended."""
+        reasons = [await settled(step.failure) for step in self.provisioning.steps.values()]
+        return next(filter(None, [await settled(self.provisioning.host.failure), *reasons]), None)
+
     async def _joined(self, agent: str) -> AgentResult:
         result = await settled(self.provisioning.steps[f"agent.{agent}"].result)
         return {"id": cast(AgentResult, result or {}).get("id")}
+
+
+async def _raise_failures(nodes: Collection[GpuNode]) -> None:
+    reasons = {node.plan.name: await node.failure() for node in nodes}
+    if lines := [f"{name}: {reason}" for name, reason in reasons.items() if reason]:
+        ending = "The changes stay pending on these nodes, until a pulumi up can start them."
+        raise pulumi.RunError("\n".join([*lines, ending]))
+
+
+def expect_applied(nodes: Collection[GpuNode]) -> None:
+    """Fails the `up` if a node could not be started for a change.
+
+    That comes last, since Pulumi starts no further resource once any has failed.
+    """
+    if not pulumi.runtime.is_dry_run():
+        pulumi.Output.all(_raise_failures(nodes))  # the program waits for every Output
 
 
 def _fact(output: pulumi.Output[HostSummary], facts: HostSummary | None, key: _ShownFact) -> object:

@@ -23,7 +23,31 @@ from gpunode.plan.steps import kinds, outlines
 from gpunode.plan.steps.step import Late
 from gpunode.state.machine_id import MachineId
 from gpunode.state.resources.base import dump
+from gpunode.state.resources.host import OwnBudget
 from gpunode.state.resources.step import NodeContext, StepContext
+
+
+def _whereabouts(plan: NodePlan, machine: Machine) -> NodeContext:
+    """Returns the context by which the node's resources find it, and start it if they may."""
+    parking = plan.rental.parking if plan.rental else plan.parking
+    where = cast(NodeContext, parking.context)
+    if plan.rental:
+        where |= in_its_cloud(plan.rental)
+        where["route"] = later(machine.route) if machine.may_move else ""
+    if parking.is_scaled:
+        where["pool"] = {
+            "first_name": plan.first_name,
+            "budget": parking.budget,
+            "keeps_address": parking.keeps_address,
+            "boot_seconds": plan.timeouts.boot,
+            "cluster": plan.group if plan.cluster else "",
+        }
+    return where
+
+
+def _own_budget(plan: NodePlan) -> OwnBudget:
+    is_for_the_host = plan.parking.budget and not plan.rental
+    return {"first_name": plan.first_name, "budget": plan.parking.budget} if is_for_the_host else {}
 
 
 class Provisioning(pulumi.ComponentResource):
@@ -58,10 +82,8 @@ class Provisioning(pulumi.ComponentResource):
         }
         if plan.rental and not plan.rental.has_price:
             shared["bills"] = True
-        # A rented node's Machine decides whether it is parked, and an owned one's Host.
-        where: NodeContext = (
-            in_its_cloud(plan.rental) if plan.rental else {"wakes": plan.parking.intent.wakes}
-        )
+        where = _whereabouts(plan, machine)
+        is_scaled, is_held = plan.parking.is_scaled, plan.parking.is_wanted or None
         plans: Plans = {
             "outlines": outlines.of_node(plan),
             "former_name": plan.past.name if plan.past else None,
@@ -82,8 +104,10 @@ class Provisioning(pulumi.ComponentResource):
                 "load": dump(plan.load, mode="json", exclude_defaults=True),
                 "steps": [step.name for step in plan.steps],
                 "limits": lone_limits(plan),
+                **_own_budget(plan),
             },
-            park=machine.parked if plan.rental else plan.parking.is_wanted or None,
+            # A rented node's Machine decides whether it is parked, unless a router does.
+            park=machine.parked if plan.rental and not is_scaled else is_held,
             plans=plans,
             opts=inside,
         )
@@ -93,10 +117,11 @@ class Provisioning(pulumi.ComponentResource):
         self.steps: dict[str, Step] = {}
         if cluster:
             cluster.add_host(plan.name, self.host)
+        # The steps of a pool's node start it if they have to.
+        held = pulumi.Output.from_input(is_held) if is_scaled else None
         if routing:
-            routing.add_host(
-                plan.name, self.host, cluster.is_parked if cluster else self.host.parked
-            )
+            is_parked = cluster.is_parked if cluster else self.host.parked
+            routing.add_host(plan.name, self.host, is_parked if held is None else held)
         self.reach = NodeAccess(plan, self.host, keyring)
         late = LateInputs(
             plan,
@@ -121,14 +146,15 @@ class Provisioning(pulumi.ComponentResource):
                     cluster.earlier_steps += earlier
                     continue
                 workers, earlier = cluster.workers, earlier + cluster.earlier_steps
+            is_parked = cluster.is_parked if cluster and workers else self.host.parked
             resource = LimitsStep if Late.CLOUD in kinds.named(step.kind).late else Step
             self.steps[step.name] = resource(
                 plan.name,
                 step,
                 machine=machine_id,
                 connection=self.host.connection,
-                context=cast(StepContext, shared) | {"group": plan.group},
-                is_parked=cluster.is_parked if cluster and workers else self.host.parked,
+                context=cast(StepContext, shared | where) | {"group": plan.group},
+                is_parked=is_held if is_scaled else is_parked,
                 workers=workers,
                 plans=plans,
                 opts=inside.merge(pulumi.ResourceOptions(depends_on=earlier)),

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
 
 import pulumi
 
-from dynamic_providers._shared import cloud, draining, first_steps
+from dynamic_providers._shared import cloud, draining, first_steps, spending
+from dynamic_providers._shared.parked import waking
 from dynamic_providers._shared.resource import StoredResource, later, secret
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import this_run
 from dynamic_providers.claim import Claim
 from gpunode.clouds import pace
 from gpunode.clouds.base import Instance
-from gpunode.clouds.capabilities import price_of
+from gpunode.clouds.capabilities import SupportsPrices, price_of
 from gpunode.clouds.errors import BadKey, CloudError
 from gpunode.clouds.lifecycle import parking, removal, renting
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
@@ -22,7 +23,7 @@ from gpunode.common.errors import GpunodeError
 from gpunode.common.spending import Prices
 from gpunode.state.login import Login
 from gpunode.state.machine_id import MachineId
-from gpunode.state.parking import Event, Phase, Policy
+from gpunode.state.parking import Event, Phase, Policy, event_of
 from gpunode.state.rental import Order, Rental
 from gpunode.state.resources.base import dump
 from gpunode.state.resources.condition import PARKED, RUNNING, MachineCondition
@@ -69,8 +70,26 @@ def _order(props: MachineInputs) -> Order:
     )
 
 
-def _event(news: MachineInputs) -> Event:
-    return Event.up(news.get("park"), news["context"].get("wakes", True))
+def _is_scaled(props: MachineInputs) -> bool:
+    return props["context"].get("is_scaled", False)
+
+
+def _prices(props: MachineInputs, instance: Instance) -> Prices | None:
+    found, rental = cloud.of(props), rental_of(props)
+    if not (isinstance(found, SupportsPrices) and rental.has_price):
+        return None
+    running, parked = (round(found.price_if(instance, rental, state), 6) for state in (False, True))
+    return {"running": running, "parked": parked}
+
+
+def _priced(props: MachineProperties, instance: Instance) -> MachineProperties:
+    """Records what the machine bills. A pool's has one price, or each park would be a change."""
+    # In between two states, a machine may lack an address that it will pay for.
+    is_whole = instance.state == "running" and cloud.of(props).routes(instance, _order(props))
+    prices = (None if is_whole else props.get("prices")) or _prices(props, instance)
+    if prices and _is_scaled(props) and not props.get("park"):
+        return props | {"prices": prices, "usd_per_hour": prices["running"]}
+    return props | {"prices": prices, "usd_per_hour": round(price_of(cloud.of(props), instance), 6)}
 
 
 def _endpoint(props: MachineOutputs) -> SshEndpoint:
@@ -95,18 +114,24 @@ def _renter(news: MachineInputs) -> renting.Renter:
 
 
 def _running(news: MachineInputs, rented: renting.Rented, generation: int) -> MachineProperties:
-    return {
+    """Returns the properties of a machine that this run has seen running, and notes that."""
+    machine_id = str(MachineId.rented(news["provider"], rented.id))
+    this_run().running[machine_id] = rented.way.address
+    props: MachineProperties = {
         **news,
         "route": rented.way.route,
         "address": rented.way.address,
         "host_key": rented.way.host_key,
         "instance": rented.id,
-        "machine_id": str(MachineId.rented(news["provider"], rented.id)),
+        "machine_id": machine_id,
         "generation": generation,
-        "usd_per_hour": rented.usd_per_hour,
+        "usd_per_hour": 0,
         "device": rented.device,
         "parked": False,
     }
+    props = _priced(props, rented.instance)
+    spending.switched(props)
+    return props
 
 
 def _without_machine(props: MachineInputs) -> MachineProperties:
@@ -145,21 +170,48 @@ def _note_volumes(props: MachineInputs) -> None:
         this_run().volume_ids[f"{rental_of(props).first_name}/{role}"] = volume_id
 
 
+def _following(olds: MachineProperties, news: MachineInputs) -> Phase:
+    """Returns where this `up` leads if the state is up to date. No router rents a machine."""
+    if not olds["instance"] and news["context"].get("on_demand"):
+        return Phase.RUNNING
+    return Phase.of(olds).after(event_of(news))
+
+
 def _next_phase(olds: MachineProperties, news: MachineInputs) -> Phase:
-    """Returns where this `up` leads. It asks the cloud if the node may have parked unseen."""
-    phase, event = Phase.of(olds), _event(news)
-    if olds["instance"] and phase.must_look(event):
-        instance = parking.settled(cloud.of(news), olds["instance"])
-        is_parked = instance.is_parked if instance else bool(news.get("waits"))
-        phase = phase.after(Event.found(is_parked))
-    return phase.after(event)
+    """Returns where this `up` leads. It asks the cloud if the node may have changed unseen."""
+    phase, event = Phase.of(olds), event_of(news)
+    if not (olds["instance"] and phase.must_look(event)):
+        return _following(olds, news)
+    if not (instance := parking.settled(cloud.of(news), olds["instance"])):
+        is_parked = bool(news.get("waits")) or (
+            phase.is_parked and not news["context"].get("on_demand")
+        )
+    else:  # one that is only off bills in full, and a pool's has no reason to run
+        is_parked = instance.is_parked or (event is Event.LEAVE and instance.state == "stopped")
+    return phase.after(Event.found(is_parked)).after(event)
 
 
-def _drain(olds: MachineProperties) -> None:
-    """Its steps go with the machine, so nothing else would wait for the running answers."""
-    if olds["instance"] and olds["host_key"] and not Phase.of(olds).is_parked:
-        with draining.with_its_cluster(rental_of(olds).in_cluster):
-            draining.rented_machine(_login(olds, _endpoint(olds)), ResourceLog(olds))
+def _may_start(news: MachineInputs, instance_id: str = "") -> bool:
+    """Holds the node against its budget. A machine that runs already is left to its watchdog."""
+    rental = rental_of(news)
+    if not (reason := spending.refusal(news, rental.first_name, rental.parking.budget)):
+        return True
+    instance = parking.settled(cloud.of(news), instance_id) if instance_id else None
+    if instance and instance.state == "running":
+        return True
+    waking.refuse(rental.node, waking.for_budget(reason), ResourceLog(news))
+    return False
+
+
+def _see_off(olds: MachineProperties) -> None:
+    """Drains a machine that runs. Its steps go with it, so nothing else would wait for answers."""
+    found = cloud.of(olds)
+    with draining.with_its_cluster(rental_of(olds).in_cluster):
+        instance = removal.look_up(found, olds["instance"])
+        if instance and instance.state == "running" and olds["host_key"]:
+            endpoint = renting.followed(found, instance, _order(olds), _endpoint(olds))
+            draining.rented_machine(_login(olds, endpoint), ResourceLog(olds))
+    spending.collect(olds)
 
 
 def _park(olds: MachineProperties, news: MachineInputs) -> MachineProperties:
@@ -169,28 +221,49 @@ def _park(olds: MachineProperties, news: MachineInputs) -> MachineProperties:
         if other.id != olds["instance"]:
             report.warn(f"deleting the machine {other.id}, which an earlier try left")
             removal.destroy(found, other.id, report)
-    if news.get("park"):  # otherwise it has parked itself
-        _drain(olds)
-    keeps_address = order.parking.keeps_address
-    instance = olds["instance"] and parking.park(found, olds["instance"], keeps_address, report)
-    if not instance:
+    if not olds["instance"]:
         return _without_machine(news)
-    kept = cast(MachineOutputs, {key: olds.get(key) for key in _NO_MACHINE})
-    return {**news, **kept, "parked": True, "usd_per_hour": round(price_of(found, instance), 6)}
+    _see_off(olds)
+    if not (instance := parking.park(found, olds["instance"], order.parking.keeps_address, report)):
+        return _without_machine(news)
+    if _is_scaled(news) and any(olds.get(key) != news.get(key) for key in ("labels", "settings")):
+        found.configure(instance, order, report)  # the router's start would not
+    kept = cast(MachineOutputs, {key: olds.get(key) for key in _NO_MACHINE if key != "prices"})
+    parked = _priced({**news, **kept, "parked": True}, instance)
+    spending.switched(parked)
+    return parked
 
 
-def _with_parking_found(props: MachineProperties, instance: Instance) -> MachineProperties:
-    """Records that something other than an `up` has parked or started the machine."""
-    phase = Phase.of(props)
-    if phase.after(Event.found(instance.is_parked)) is phase:
-        return props
-    if instance.is_parked:
-        ResourceLog(props).tell(f"{props['title']}: it is {instance.status}, so the node is parked")
-    return props | {
-        "parked": instance.is_parked,
-        "generation": props["generation"] + (not instance.is_parked),
-        "usd_per_hour": round(price_of(cloud.of(props), instance), 6),
-    }
+def _drift(props: MachineProperties, instance: Instance) -> MachineCondition:
+    order, found = _order(props), cloud.of(props)
+    is_changing = instance.state == "starting" or (
+        instance.state == "stopped" and instance.transition
+    )
+    is_on_its_way = is_changing and _is_scaled(props)
+    is_in_order = instance.is_parked or (
+        (instance.state == "running" or is_on_its_way) and not Phase.of(props).is_held
+    )
+    others = [i for i in found.carrying(order.token, pace.POLL_SECONDS) if i.id != instance.id]
+    findings = (
+        *([] if instance.is_parked or is_on_its_way else found.drift(instance, order)),
+        *(f"the machine {i.id} is its double" for i in others),
+    )
+    return MachineCondition("" if is_in_order else instance.status, findings)
+
+
+def _as_found(props: MachineProperties, instance: Instance) -> MachineProperties:
+    """Records the machine's address, and that something other than an `up` parked or started it."""
+    if instance.state == "running":
+        way = renting.followed(cloud.of(props), instance, _order(props), _endpoint(props))
+        # A pool's route is in the router's table, and its port may lag behind the start.
+        if way.route == props["route"] or not _is_scaled(props):
+            props = props | {"route": way.route, "address": way.address}
+    if instance.is_parked != Phase.of(props).is_parked:
+        if instance.is_parked and not _is_scaled(props):
+            text = f"it is {instance.status}, so the node is parked"
+            ResourceLog(props).tell(f"{props['title']}: {text}")
+        props = props | {"parked": instance.is_parked}
+    return _priced(props, instance)
 
 
 class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties]):
@@ -198,17 +271,28 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
     REPLACED_BY = ("provider", "place", "shape", "volume", "token", "attached")
     COMPARED = (*REPLACED_BY, "labels", "settings", "condition", "waits")
 
+    def check(self, olds: MachineInputs | None, news: MachineInputs) -> None:
+        super().check(olds, news)
+        rental = rental_of(news)
+        budget, may_rent = rental.parking.budget, rental.parking.intent.may_rent
+        if not (olds and budget and may_rent and self.replacements(olds, news)):
+            return
+        if reason := spending.refusal(news, rental.first_name, budget, is_replaced=True):
+            raise CloudError(f"the old machine is kept, since {reason}")
+
     def changes(self, olds: MachineProperties, news: MachineInputs) -> list[str]:
-        phase = Phase.of(olds)
-        following = phase.after(_event(news))
+        following = _following(olds, news)
         if olds["condition"] == PARKED and following.is_parked:  # that is no drift
             olds = olds | {"condition": news["condition"]}
-        changed = super().changes(olds, news) + ([] if following is phase else ["park"])
+        is_same = following is Phase.of(olds) and _is_scaled(olds) == _is_scaled(news)
+        changed = super().changes(olds, news) + ([] if is_same else ["park"])
         return [key for key in changed if key != "shape" or key in self.replacements(olds, news)]
 
     def create(self, news: MachineInputs) -> MachineProperties:
         if not rental_of(news).parking.intent.may_rent:
             ResourceLog(news).tell(f"{news['title']}: none is rented while the node is parked")
+            return _without_machine(news)
+        if not _may_start(news):
             return _without_machine(news)
         with _naming_what_bills(news):
             renter = _renter(news)
@@ -223,9 +307,14 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
         if not olds["instance"]:
             return self.create(news)
         with _naming_what_bills(news):
+            if not _may_start(news, olds["instance"]):
+                return _park(olds, news)
             renter = _renter(news)
             rented = renter.revive(olds["instance"], _endpoint(olds))
-            was_resumed = rented.was_resumed or Phase.of(olds).is_parked
+            # A killed `up` may have started it. A pool's may have been started by the router.
+            was_resumed = rented.was_resumed or (
+                Phase.of(olds).is_parked and event_of(news) is not Event.LEAVE
+            )
             running = _running(news, rented, olds["generation"] + was_resumed)
             if (is_new := rented.id != olds["instance"]) or was_resumed:
                 _guard(renter, running, is_new)
@@ -235,26 +324,19 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
         _note_volumes(olds)
         if not olds["instance"]:
             return olds
-        order, found, report = _order(olds), cloud.of(olds), ResourceLog(olds)
-        is_held = Phase.of(olds).is_held
+        found, report, is_held = cloud.of(olds), ResourceLog(olds), Phase.of(olds).is_held
         if not (instance := removal.look_up(found, olds["instance"], pace.POLL_SECONDS)):
-            found.expect_account(order.account)
+            found.expect_account(olds["account"])
             if olds.get("waits") and not is_held:
                 report.warn(f"{olds['machine_id']} is gone; gpunode resume makes another")
                 return _without_machine(olds) | {"condition": PARKED}
             report.warn(f"{olds['machine_id']} is gone; pulumi up makes another")
             return None
-        others = [i for i in found.carrying(order.token, pace.POLL_SECONDS) if i.id != instance.id]
-        is_in_order = instance.is_parked or (instance.state == "running" and not is_held)
-        findings = (
-            *([] if instance.is_parked else found.drift(instance, order)),
-            *(f"the machine {i.id} is its double" for i in others),
+        shows_parking = instance.is_parked and (is_held or not _is_scaled(olds))
+        drift = report.drift(_drift(olds, instance).lines)
+        return _as_found(
+            olds | {"condition": drift or (PARKED if shows_parking else RUNNING)}, instance
         )
-        drift = MachineCondition("" if is_in_order else instance.status, findings)
-        route, address, host_key = renting.followed(found, instance, order, _endpoint(olds))
-        condition = report.drift(drift.lines) or (PARKED if instance.is_parked else RUNNING)
-        olds = olds | {"route": route, "address": address, "host_key": host_key}
-        return _with_parking_found(olds | {"condition": condition}, instance)
 
     def delete(self, olds: MachineProperties) -> None:
         _note_volumes(olds)
@@ -263,8 +345,9 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
         found = cloud.of(olds)
         with _naming_what_bills(olds):
             found.expect_account(olds["account"])
-            _drain(olds)
+            _see_off(olds)
             removal.destroy(found, olds["instance"], ResourceLog(olds))
+        spending.deleted(olds)
 
 
 LIFECYCLE = MachineLifecycle()

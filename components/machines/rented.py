@@ -111,9 +111,7 @@ def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -
     if rental.volume:
         where = files.fingerprint([rental.place, rental.volume.name])[:6]
         disks[f"{plan.first_name}/{where}"] = rental.volume
-    return as_machine(
-        rental, claim, rented, fleet_context.private_key, opened, disks, may_move=True
-    )
+    return as_machine(rental, claim, rented, fleet_context.private_key, opened, disks)
 
 
 def as_machine(
@@ -124,7 +122,6 @@ def as_machine(
     opened: pulumi.Input[Any],
     disks: Mapping[str, VolumePlan | None],
     volume_gb: pulumi.Input[int] | None = None,
-    may_move: bool = False,
 ) -> Machine:
     """Describes a rented machine to Provisioning. In `disks`, None stands for its own disk."""
     login = {
@@ -147,6 +144,6 @@ def as_machine(
         disks={identity: stored_disk(rental.node, volume) for identity, volume in disks.items()},
         instance=rented.instance,
         route=rented.route,
-        may_move=may_move,
+        may_move=not rental.machine.HAS_LASTING_ADDRESS,
         prices=rented.prices,
     )

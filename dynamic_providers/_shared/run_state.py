@@ -8,7 +8,7 @@ program and checks nothing, so there nothing counts as staying.
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from dynamic_providers._shared.handover import Plans
 from gpunode.common.params.step import Outline
@@ -16,8 +16,32 @@ from gpunode.state.firewall import Rule
 from gpunode.state.machine_id import MachineId
 
 if TYPE_CHECKING:
-    from gpunode.state.login import Connection
+    from gpunode.state.login import Connection, Login
     from gpunode.state.resources.base import Dump
+    from gpunode.state.resources.step import NodeContext
+
+_ONE_TRY_SECONDS = 1  # with 0, the end of a penalty of sshd's would not be waited for either
+
+
+class Spot(NamedTuple):
+    """A node as the state has it, which is enough to find it as it is now."""
+
+    node: str
+    machine: str  # a `MachineId` without its generation
+    login: "Login"
+    context: "NodeContext"
+
+
+class Sight(NamedTuple):
+    state: Literal["running", "changing", "parked", "unknown"]
+    address: str  # for SSH; the stored one unless the node runs
+
+
+class Refusal(NamedTuple):
+    """Why a parked node that this run was to start stays parked."""
+
+    text: str
+    is_by_budget: bool
 
 
 @dataclass
@@ -44,6 +68,10 @@ class RunState:
     stored_steps: dict[str, list[str]] = field(default_factory=dict)  # by node
     engines: dict[str, list[str]] = field(default_factory=dict)  # by node
     firewall_rules: dict[MachineId, list[Rule]] = field(default_factory=dict)
+    clusters: dict[str, dict[str, Spot]] = field(default_factory=dict, repr=False)  # of pools
+    to_announce: dict[str, bool] = field(default_factory=dict)  # parked nodes that a change starts
+    resumed: set[str] = field(default_factory=set)  # nodes whose steps all test their work again
+    silent: set[str] = field(default_factory=set)  # machines that did not answer the refresh
     # Volumes go by their owners, such as `chat-0/data`.
     staying_volumes: set[str] = field(default_factory=set)
     disposable_volumes: set[str] = field(default_factory=set)
@@ -53,9 +81,12 @@ class RunState:
     new_machines: set[MachineId] = field(default_factory=set)
     # Nodes, by the name, key and folder of the host that they took. No step shows that there yet.
     claimed_hosts: dict[tuple[str, ...], str] = field(default_factory=dict)
-    # How each running host is reached now, by its machine's name. A resume may move it.
+    running: dict[str, str] = field(default_factory=dict)  # the present addresses, by machine
+    waking: dict[str, threading.Lock] = field(default_factory=dict)  # by cluster or machine
+    refusals: dict[str, Refusal] = field(default_factory=dict)  # by node
+    # Each Host's connection, by its machine's name. It says nothing of whether that runs.
     awake: dict[str, "Dump[Connection]"] = field(default_factory=dict, repr=False)
-    left_parked: set[str] = field(default_factory=set)  # nodes
+    left_parked: set[str] = field(default_factory=set)  # nodes whose Host records what waits
     removed_steps: set[tuple[str, str]] = field(default_factory=set)  # by node and name
     rollouts: dict[str, Rollout] = field(default_factory=dict)  # by group
     failed: dict[str, str] = field(default_factory=dict)  # by node, the first title that failed
@@ -66,6 +97,12 @@ class RunState:
             self.outlines.setdefault(former, plans["outlines"])
         self.stored_steps[node] = plans["stored_steps"]
         self.engines.update(plans["engines"])
+
+    def patience(self, machine: str, login: "Login", written: float | None) -> float:
+        """Returns how many seconds to wait for a login. A host that was just silent gets a try."""
+        return (
+            _ONE_TRY_SECONDS if machine in self.silent and not written else login.patience(written)
+        )
 
     def note_failure(self, title: str) -> None:
         if node := self.nodes.get(title):

@@ -32,6 +32,7 @@ class PastNode:
     account: str = ""
     instance: str = ""  # the cloud's id of its machine
     route: str = ""  # the cloud's name for the address at which that is reached
+    address: str = ""  # for SSH, as it was last seen
     prices: Prices | None = None
     is_pending: bool = False  # whether a change is stored that has not run on it
     # The machines, by id, on which its limits have run, and on which any other step has.
@@ -80,7 +81,7 @@ class PastNode:
             self.group = self.group or self.rental.group
             self.first_name = self.rental.first_name
             self.account, self.instance = outputs.get("account", ""), outputs.get("instance", "")
-            self.route = outputs.get("route", "")
+            self.route, self.address = outputs.get("route", ""), outputs.get("address", "")
             self.prices = properties.unpack(outputs.get("prices"))
         elif kind == "OpenPort":
             port = cast(OpenPortInputs, inputs)

@@ -98,6 +98,16 @@ def _would_lose(old: PastNode, keys: set[str], connect: Connect) -> set[str]:
     return set() if _state_of(old, connect) == "gone" else keys
 
 
+def _needs_a_full_resume(old: PastNode, rental: Rental) -> bool:
+    """Says whether a pool's node is resumed by its Machine, and not by the first step with work.
+
+    Only the Machine starts a first watchdog at once, and only it can rent another machine.
+    """
+    if not rental.parking.intent.on_demand:
+        return False
+    return old.instance not in old.guarded or (old.is_pending and rental.replaces_if_taken)
+
+
 def _continued(node: NodePlan, connect: Connect, problems: Problems) -> NodePlan:
     old, rental = node.past, node.rental
     if not (old and (before := old.rental)):
@@ -127,6 +137,9 @@ def _continued(node: NodePlan, connect: Connect, problems: Problems) -> NodePlan
         elif keys and state != "gone":
             fix = "name it in gpunode resume too, or run pulumi up"
             problems.add(["groups", node.group], f"this edit replaces the parked {old.name}; {fix}")
+    elif _needs_a_full_resume(old, rental):
+        intent = dataclasses.replace(rental.parking.intent, wakes=True)
+        found["parking"] = rental.parking.with_intent(intent)
     return dataclasses.replace(node, rental=rental.model_copy(update=found))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpunode.clouds import Connect, pace
 from gpunode.clouds.base import Cloud, Instance, Offer, Report
-from gpunode.clouds.capabilities import SupportsParking, SupportsVolumes, price_of
+from gpunode.clouds.capabilities import SupportsParking, SupportsVolumes
 from gpunode.clouds.errors import BootFailed, CloudError, NoStock, OutcomeUnknown, Retryable
 from gpunode.clouds.lifecycle import first_login, parking, removal
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
@@ -24,7 +24,7 @@ _REPEAT_START_SECONDS = 60
 class Rented:
     id: str
     way: SshEndpoint
-    usd_per_hour: float
+    instance: Instance  # as it is with all its parts
     device: str
     was_resumed: bool = False
 
@@ -251,8 +251,8 @@ class Renter:
         device = ""
         if order.volume:
             device = SupportsVolumes.of(cloud).attach_disk(instance_id, order, self._report)
-        price = price_of(cloud, self._look(instance_id, oldest=0 if device else pace.POLL_SECONDS))
-        return Rented(instance_id, way, round(price, 6), device, was_resumed)
+        instance = self._look(instance_id, oldest=0 if device else pace.POLL_SECONDS)
+        return Rented(instance_id, way, instance, device, was_resumed)
 
 
 def followed(cloud: Cloud, instance: Instance, order: Order, way: SshEndpoint) -> SshEndpoint:

@@ -14,12 +14,17 @@ from gpunode.state.resources.step import LoneStep, NodeContext
 PREFLIGHT = "preflight"
 
 
-class HostContext(NodeContext):
+class OwnBudget(TypedDict, total=False):
+    """The budget of an owned host, which has no Machine to hold it."""
+
+    first_name: str
+    budget: Budget
+
+
+class HostContext(NodeContext, OwnBudget):
     boot: float  # how many seconds it may take to boot
     load: NotRequired[Dump[Load]]
     steps: list[str]
-    first_name: NotRequired[str]  # these two are for an owned host with a budget
-    budget: NotRequired[Budget]
     limits: NotRequired[LoneStep | None]  # which run even if the preflight fails
 
 
