@@ -48,10 +48,12 @@ class RunnerRequest(TypedDict):
 def request_fingerprint(step: StepRequest) -> str:
     """Returns the fingerprint of all that is a reason to run the step again.
 
-    A URL's fresh signature or new password leads to the same files, and so does not count.
+    A URL's fresh signature or new password leads to the same files, and so does not count. Nor do
+    a router's credentials, which are sent once and are not in the state.
     """
     secrets = step["secrets"].copy()
     secrets.pop("urls", None)
+    secrets.pop("cloud_keys", None)
     return files.fingerprint([step["kind"], step["revision"], step["params"], secrets])
 
 
