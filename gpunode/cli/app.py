@@ -6,6 +6,7 @@ from gpunode.cli import (
     audit,
     chat,
     client,
+    cost,
     cp,
     doctor,
     env,
@@ -14,6 +15,7 @@ from gpunode.cli import (
     logs,
     offers,
     park,
+    restart,
     resume,
     review,
     router,
@@ -41,12 +43,14 @@ app.command("chat")(chat.command)
 app.command("tunnel")(tunnel.command)
 app.command("router")(router.command)
 app.command("usage")(usage.command)
+app.command("cost")(cost.command)
 app.command("client")(client.command)
 app.command("status")(status.command)
 app.command("doctor")(doctor.command)
 app.command("ssh")(ssh.command)
 app.command("cp")(cp.command)
 app.command("logs")(logs.command)
+app.command("restart")(restart.command)
 app.command("forget")(forget.command)
 app.command("offers")(offers.command)
 app.command("audit")(audit.command)

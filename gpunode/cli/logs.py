@@ -1,4 +1,4 @@
-"""`gpunode logs` prints the nodes' logs, each line behind its node and its source."""
+"""`gpunode logs` prints the nodes' logs as one timeline, each line behind its node and source."""
 
 import os
 import sys
@@ -16,22 +16,27 @@ if TYPE_CHECKING:
 def command(
     node: Annotated[str | None, typer.Argument(help="A node or a group; all by default.")] = None,
     sources: Annotated[
-        list[str] | None, typer.Argument(help="Steps or engines, or `service` for all programs.")
+        list[str] | None,
+        typer.Argument(help="More nodes, steps or engines, or `service` for all programs."),
     ] = None,
     lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="Of each source.")] = 40,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
     stack: Stack = None,
 ) -> None:
-    """Show the output of steps, engines and proxies."""
+    """Show the output of steps, engines and proxies, in the order of time.
+
+    Times are in your own zone. A ~ means that the line may be older than its time.
+    """
     from gpunode.control.nodes import logs
 
-    nodes = read_state(stack).select([node] if node else [])
-    logs.read(nodes, logs.Request(sources or [], lines, follow), _print, _tell_of_loss)
+    state = read_state(stack)
+    nodes, wanted = logs.split(state, [node, *(sources or [])] if node else [])
+    logs.read(state, nodes, logs.Request(wanted, lines, follow), _print, _tell)
 
 
 def _shown(line: "Line") -> str:
-    when = "" if line.time is None else time.strftime("%H:%M:%S ", time.localtime(line.time))
-    return f"{line.node} {line.source} | {when}{line.text}\n"
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(line.time))
+    return f"{when}{' ' if line.is_exact else '~'} {line.node} {line.source} | {line.text}\n"
 
 
 def _print(lines: list["Line"]) -> None:
@@ -41,5 +46,5 @@ def _print(lines: list["Line"]) -> None:
         os._exit(0)
 
 
-def _tell_of_loss(node: str, cause: str) -> None:
-    print(f"{node}: {cause}; still trying", file=sys.stderr, flush=True)
+def _tell(news: str) -> None:
+    print(news, file=sys.stderr, flush=True)

@@ -1,58 +1,96 @@
-"""`gpunode status` prints how far each node has come, and what it serves."""
+"""`gpunode status` prints how far each node has come, and what it serves, once or live."""
 
-import dataclasses
+import contextlib
 import json
-from typing import TYPE_CHECKING
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpunode.cli.options import AsJson, Nodes, Stack, read_state
+from gpunode.cli.options import AsJson, Nodes, Stack, open_project, read_state
 
 if TYPE_CHECKING:
-    from gpunode.common.protocol import LimitsReport
-    from gpunode.control.nodes.status import Status
+    from gpunode.control.nodes.live import Live
+    from gpunode.control.nodes.status import Report
+
+_LOOK_SECONDS = 0.5
 
 
-def command(nodes: Nodes = None, as_json: AsJson = False, stack: Stack = None) -> None:
-    """Show each node's stage, readiness and last failure.
+def command(
+    nodes: Nodes = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it live.")] = False,
+    as_json: AsJson = False,
+    stack: Stack = None,
+) -> None:
+    """Show each node's stage, readiness, engines and room, and the router's load.
 
-    The exit status is 1 unless all are ready.
+    The exit status is 1 unless each node is ready, or parked on purpose.
     """
+    from gpunode.cli import status_view, terminal
     from gpunode.control.nodes import status
 
+    if watch:
+        _watch(nodes or [], as_json, stack)
+        return
     report = status.of_nodes(read_state(stack), nodes or [])
     if as_json:
-        rows = {n: dataclasses.asdict(s) | {"limits": s.limits or {}} for n, s in report.items()}
-        print(json.dumps(rows, indent=2))
+        print(json.dumps(status_view.as_json(report), indent=2))
     else:
-        _print(report)
-    raise typer.Exit(0 if all(entry.status == "ready" for entry in report.values()) else 1)
+        terminal.print_table(*status_view.table(report))
+        for line in status_view.remarks(report):
+            print(f"\n{line}")
+    raise typer.Exit(0 if all(entry.ok for entry in report.nodes.values()) else 1)
 
 
-def _limits(told: "LimitsReport") -> str:
-    from gpunode.control.watch import time_left
+def _watch(names: list[str], as_json: bool, stack: str | None) -> None:
+    from gpunode.control.nodes.live import Live
 
-    by = ", if gpunode watch runs" if told["enforced_by"] == "watch" else ""
-    parts = [
-        f"{time_left(told['left'])}, then {told['then']}{by}" if told["left"] else None,
-        f"in use by {told['busy']}" if told["busy"] else None,
-        told["failure"],
-    ]
-    return "; ".join(filter(None, parts))
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        contextlib.closing(Live(open_project(stack), names)) as live,
+    ):
+        if sys.stdout.isatty() and not as_json:
+            _redraw(live)
+        else:
+            _print_changes(live, as_json)
 
 
-def _print(report: dict[str, "Status"]) -> None:
-    from gpunode.cli import terminal
+def _reports(live: "Live") -> "Iterator[Report]":
+    while True:
+        if report := live.look():
+            yield report
+        time.sleep(_LOOK_SECONDS)
 
-    rows = [
-        (name, entry.status, entry.stage, "\n".join(map(" ".join, entry.urls.items())))
-        for name, entry in report.items()
-    ]
-    terminal.print_table(("NODE", "STATUS", "STAGE", "SERVES"), rows)
-    for name, entry in report.items():
-        if entry.limits and (told := _limits(entry.limits)):
-            print(f"\n{name}: limits: {told}")
-        if entry.warning:
-            print(f"\n{name}: {entry.warning}")
-        if entry.failure and not (entry.limits and entry.failure == entry.limits["failure"]):
-            print(f"\n{name}: {entry.stage}: {entry.failure}")
+
+def _redraw(live: "Live") -> None:
+    import rich.live
+    from rich.console import Group
+    from rich.text import Text
+
+    from gpunode.cli import status_view, terminal
+
+    with rich.live.Live(Text("Asking the nodes..."), auto_refresh=False) as screen:
+        screen.refresh()
+        for report in _reports(live):
+            lines = filter(None, [*status_view.remarks(report), live.problem])
+            below = Text("".join(f"\n{line}" for line in lines))
+            screen.update(Group(terminal.table(*status_view.table(report)), below), refresh=True)
+
+
+def _print_changes(live: "Live", as_json: bool) -> None:
+    from gpunode.cli import status_view
+
+    before: dict[str, str] = {}
+    for report in _reports(live):
+        now = status_view.summaries(report) | ({"the state": live.problem} if live.problem else {})
+        gist = {name: status_view.without_countdowns(text) for name, text in now.items()}
+        changed = {name: text for name, text in now.items() if gist[name] != before.get(name)}
+        changed |= dict.fromkeys(before.keys() - {*now, "the state"}, "it has left the stack")
+        before = gist
+        if changed and as_json:
+            print(json.dumps(status_view.as_json(report)), flush=True)
+        elif changed:
+            when = time.strftime("%Y-%m-%d %H:%M:%S")
+            print(*(f"{when} {n}: {text}" for n, text in changed.items()), sep="\n", flush=True)

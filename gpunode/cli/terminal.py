@@ -16,14 +16,18 @@ def price(amount: float | None) -> str:
     return "not known" if amount is None else dollars(amount)
 
 
-def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0) -> None:
-    """Prints a table, whose last `numbers` columns are set to the right."""
-    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
-    for column in table.columns[len(titles) - numbers :]:
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0) -> Table:
+    """Makes a table, whose last `numbers` columns are set to the right."""
+    made = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    for column in made.columns[len(titles) - numbers :]:
         column.justify = "right"
     for row in rows:
-        table.add_row(*map(Text, row))
-    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+        made.add_row(*map(Text, row))
+    return made
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0) -> None:
+    Console(width=None if sys.stdout.isatty() else 1000).print(table(titles, rows, numbers))
 
 
 def expect_terminal() -> None:

@@ -6,6 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from gpunode.cli.app import app
+from gpunode.control import parking, present
+from gpunode.control.cost import budgets
 from gpunode.control.machines import Machines
 from gpunode.control.nodes import transfers
 from gpunode.control.project import Project
@@ -20,6 +22,8 @@ def here(tmp_path, monkeypatch):
     (folder := tmp_path / "below").mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setattr(Project, "resources", lambda self: exported())
+    monkeypatch.setattr(Project, "config", lambda self: {})
+    monkeypatch.setattr(present, "_ask", lambda node, machines: None)
     return folder
 
 
@@ -43,8 +47,10 @@ def test_cp_takes_a_relative_path_from_where_the_user_is(here, monkeypatch):
 
 def test_park_says_what_brings_a_node_back(monkeypatch):
     monkeypatch.setattr(Machines, "park", lambda self, node: "it is parked")
+    monkeypatch.setattr(parking, "_drain", lambda machines, node: None)
+    monkeypatch.setattr(budgets, "witness", lambda state, nodes: None)
     assert sorted(gpunode("park", "own", "parked", "--yes").splitlines()) == [
-        "own: it is parked. pulumi up brings it back.",
+        "own: it is parked. gpunode resume or pulumi up brings it back.",
         "parked-0: it is parked.",
     ]
 

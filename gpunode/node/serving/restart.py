@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from gpunode.common import files, protocol
+from gpunode.common.params.serve import ClusterRank
 from gpunode.common.params.step import Nothing
 from gpunode.common.step_errors import StepError
 from gpunode.node.job.context import TAIL_LINES
@@ -73,10 +74,11 @@ def _await_workers(job: ServeJob) -> None:
 
 def _stop_and_start(job: ServeJob, endpoint: Endpoint) -> None:
     manager, name = endpoint.manager, endpoint.engine_name
+    cluster: ClusterRank | None = endpoint.params.get("cluster")
     job.note(f"restarting {name}")
     try:
         manager.pause(name)
-        if endpoint.params.get("cluster") and not endpoint.is_worker:
+        if cluster and cluster["size"] > 1 and not endpoint.is_worker:
             _await_workers(job)
     finally:  # also if the run is stopped, which must not leave the engine down
         _expect_running(job.layout)

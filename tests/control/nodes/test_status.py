@@ -25,6 +25,13 @@ DONE = {"running": False, "failure": None, "started": 1, "drift": []}
             ("step.note", "failed", "new"),
             True,
         ),
+        ({"serve.ollama": DONE | {"failure": "bad"}}, ("serve.ollama", "serving", "bad"), True),
+        ({"models.ollama": DONE | {"failure": "404"}}, ("models.ollama", "serving", "404"), True),
+        (
+            {"serve.ollama": DONE | {"failure": "bad", "drift": ["it is down"]}},
+            ("serve.ollama", "failed", "bad"),
+            False,
+        ),
         (
             {"serve.ollama": DONE | {"drift": ["it is down"]}},
             ("serve.ollama", "failed", "it is down; run pulumi up"),
@@ -63,4 +70,5 @@ def test_the_cloud_explains_a_silent_node(state, monkeypatch, are_parked, expect
     found = [SimpleNamespace(is_parked=is_parked, ends=None) for is_parked in are_parked]
     monkeypatch.setattr(pool, "client", silent)
     monkeypatch.setattr(Machines, "of", lambda self, node: found)
-    assert status.of_nodes(state, ["vast"])["vast-0"].status == expected
+    monkeypatch.setattr(Machines, "power", lambda self, node: silent(node))
+    assert status.of_nodes(state, ["vast"]).nodes["vast-0"].status == expected

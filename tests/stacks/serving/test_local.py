@@ -355,8 +355,8 @@ def test_cp_goes_both_ways_from_any_folder_and_makes_parents(stack):
 
 
 def test_logs_show_steps_and_follow_an_engine(stack, outputs):
-    assert "dev-0 engine.ollama | " in (shown := stack.gpunode("logs", "dev-0", "ollama"))
-    assert "llamacpp" not in shown
+    shown = stack.gpunode("logs", "dev-0", "ollama")
+    assert "dev-0 engine.ollama | " in shown and "llamacpp" not in shown
     times = [line[:19] for line in shown.splitlines()]
     assert times == sorted(times) and all(map(datetime.datetime.fromisoformat, times))
     url = outputs.endpoint("dev", "ollama").url
