@@ -1,4 +1,4 @@
-"""Packs the code that a router on a node runs: its entry, and all of ours that this imports."""
+"""Packs the code that a router on a node runs: its entries, and all of ours that they import."""
 
 import ast
 import functools
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import gpunode
 from gpunode.common.params.router import REQUIREMENTS
+from gpunode.common.params.router_keys import TRIAL
+from gpunode.spec.providers import registry
 
 _ENTRY = "gpunode.router.__main__"
 _ROOT = Path(gpunode.__file__).parent.parent
@@ -42,9 +44,15 @@ def _imported(source: bytes) -> Iterator[str]:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def _entries() -> list[str]:
+    """The router imports the clouds' clients by name, and only once it has a rented member."""
+    clouds = (name for name, spec in registry.specs().items() if spec.NODE_KEY)
+    return [_ENTRY, TRIAL, *(module for name in clouds for module in registry.entry(name))]
+
+
 @functools.cache
 def _files() -> dict[str, bytes]:
-    found, waiting, seen = {REQUIREMENTS: _read(REQUIREMENTS)}, [_ENTRY], set[str]()
+    found, waiting, seen = {REQUIREMENTS: _read(REQUIREMENTS)}, _entries(), set[str]()
     while waiting:
         if (module := waiting.pop()) in seen or module.partition(".")[0] != "gpunode":
             continue

@@ -118,9 +118,10 @@ class Start:
         if instance.transition == "queued":
             if self._lasts("queue", _QUEUE_SECONDS):
                 raise NoStock(f"the machine's GPU is taken, so {title} only queues its start")
-        elif instance.state == "stopped" and not self._is_accepted:
-            if self._lasts("stuck", _LAG_SECONDS):  # as after a crash
-                self._ask(instance)
+            return
+        is_stuck = instance.state == "stopped" and self._lasts("stuck", _LAG_SECONDS)
+        if is_stuck and not self._is_accepted:  # as after a crash
+            self._ask(instance)
 
     def _ask(self, instance: Instance) -> None:
         if pace.now() < self._due:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TypedDict
 
 from gpunode.common.host import Mirror
+from gpunode.common.node_key import RouterKey
 from gpunode.common.params.tools import ToolSettings
 
 
@@ -65,6 +66,7 @@ class Secrets(TypedDict, total=False):
     api_keys: dict[str, str]  # by client
     hf_token: str
     urls: dict[str, str]  # what each placeholder in a URL stands for
+    cloud_keys: dict[str, RouterKey]  # a router's new ones, by node; they are never in the state
 
 
 class Nothing(TypedDict):

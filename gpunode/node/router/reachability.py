@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from gpunode.node.job.context import Job
-from gpunode.node.router import running
+from gpunode.node.router import running, table
 from gpunode.node.system import reach
 
 _SECONDS = 15  # a cloud's firewall may be opening for us at this moment
@@ -38,7 +38,10 @@ def warn(job: Job, port: int) -> None:
     logins = {
         replica["node"]: replica["login"]
         for replica, seen in running.replicas(job.layout, port)
-        if seen["state"] == "down" and replica.get("login") and not replica.get("leaving")
+        if seen["state"] == "down"
+        and replica.get("login")
+        and not replica.get("leaving")
+        and not table.is_followed(replica)
     }
     end = time.monotonic() + _SECONDS
     while (problems := _problems(logins)) and time.monotonic() < end:

@@ -22,7 +22,7 @@ from gpunode.node.system.explain import trial_run
 
 _PYTHONS = ((3, 11), (3, 14))
 _HIDDEN = ("/home/", "/root/")  # from the router, by its unit
-_LIBRARIES = "aiohttp, msgspec, prometheus_client, pydantic"
+_LIBRARIES = "aiohttp, cryptography.x509, httpx, msgspec, prometheus_client, pydantic"
 
 
 class Software(NamedTuple):

@@ -6,9 +6,11 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 from gpunode.common import files
+from gpunode.common.node_key import RouterKey
+from gpunode.common.params.pools import Member
 from gpunode.common.params.router import (
     ROUTER_CLIENT,
     TABLE_FORMAT,
@@ -20,6 +22,7 @@ from gpunode.common.params.router import (
     Table,
     TableClient,
 )
+from gpunode.common.params.router_keys import rented_members
 from gpunode.node import services
 from gpunode.node.job.context import Job
 from gpunode.node.job.records import StepFiles
@@ -29,6 +32,8 @@ from gpunode.node.system import accounts
 
 NAME = "router"  # of the service, of its step, and of the table's lock
 _NEEDED = Table.__annotations__.keys() - {"pools"}
+
+Entry = TypeVar("Entry", Replica, Member)
 
 
 def path(layout: Layout) -> Path:
@@ -54,10 +59,27 @@ def _clients(limits: Mapping[str, ClientLimits], keys: Mapping[str, str]) -> dic
     }
 
 
-def _with_key(replica: Replica, secrets: RouterSecrets) -> Replica:
-    if (login := replica.get("login")) and (key := secrets.get("tunnel_key")):
-        return {**replica, "login": {**login, "private_key": key}}
-    return replica
+def _with_key(entry: Entry, secrets: RouterSecrets) -> Entry:
+    entry = entry.copy()
+    if (login := entry.get("login")) and (key := secrets.get("tunnel_key")):
+        entry["login"] = {**login, "private_key": key}
+    return entry
+
+
+def _member(planned: Member, secrets: RouterSecrets, keys: Mapping[str, RouterKey]) -> Member:
+    member = _with_key(planned, secrets)
+    if machine := member.get("machine"):
+        if key := keys.get(member["first_name"]):
+            member["machine"] = {**machine, "credentials": key}
+        else:
+            member.setdefault("obstacle", "the router has no credential for it until a pulumi up")
+    return member
+
+
+def is_followed(replica: Replica) -> bool:
+    """Says whether its login only stands in for the address that its cloud tells the router."""
+    address = str(replica.get("login", {}).get("address", ""))
+    return address.partition(":")[0].endswith(".invalid")
 
 
 def _way(replica: Replica) -> tuple[object, ...]:
@@ -65,19 +87,26 @@ def _way(replica: Replica) -> tuple[object, ...]:
     return replica.get("url"), login.get("jump"), login.get("address"), replica.get("port")
 
 
-def build(params: RouterParams, secrets: RouterSecrets, answering: Iterable[Replica]) -> Table:
+def build(
+    params: RouterParams,
+    secrets: RouterSecrets,
+    answering: Iterable[Replica],
+    cloud_keys: Mapping[str, RouterKey],
+) -> Table:
     """Returns the table. `answering` are the replicas that the router uses at present.
 
     Those of them that the stack file no longer has stay, since their successors may yet fail.
     """
     planned, keys = params["replicas"], secrets["api_keys"]
     ways, parked = {_way(r) for r in planned}, {r["node"] for r in planned if r.get("parked")}
+    # A rented node of a pool is reached through its member, and in no other way.
+    settled = parked | {member["node"] for member in rented_members(params)}
     leaving: list[Replica] = [
         {**replica, "leaving": True}
         for replica in answering
-        if _way(replica) not in ways and replica["node"] not in parked
+        if _way(replica) not in ways and replica["node"] not in settled and not is_followed(replica)
     ]
-    return {
+    table: Table = {
         "format": TABLE_FORMAT,
         "replicas": [_with_key(replica, secrets) for replica in [*planned, *leaving]],
         "clients": _clients(params["clients"], keys),
@@ -86,6 +115,12 @@ def build(params: RouterParams, secrets: RouterSecrets, answering: Iterable[Repl
         "cors": params["cors"],
         "hold": params["hold"],
     }
+    if pools := params.get("pools"):
+        table["pools"] = [
+            {**pool, "members": [_member(m, secrets, cloud_keys) for m in pool["members"]]}
+            for pool in pools
+        ]
+    return table
 
 
 def admit_only(
