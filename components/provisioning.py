@@ -16,11 +16,12 @@ from dynamic_providers._shared.handover import Plans
 from dynamic_providers._shared.resource import later
 from dynamic_providers.host import Host
 from dynamic_providers.limits import LimitsStep
+from dynamic_providers.router_step import RouterStep
 from dynamic_providers.step import Step, Worker
 from gpunode.plan.fleet import engines_by_node
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.steps import kinds, outlines
-from gpunode.plan.steps.step import Late
+from gpunode.plan.steps.step import Late, StepPlan
 from gpunode.state.machine_id import MachineId
 from gpunode.state.resources.base import dump
 from gpunode.state.resources.host import OwnBudget
@@ -48,6 +49,11 @@ def _whereabouts(plan: NodePlan, machine: Machine) -> NodeContext:
 def _own_budget(plan: NodePlan) -> OwnBudget:
     is_for_the_host = plan.parking.budget and not plan.rental
     return {"first_name": plan.first_name, "budget": plan.parking.budget} if is_for_the_host else {}
+
+
+def _resource_for(step: StepPlan) -> type[Step]:
+    late = kinds.named(step.kind).late
+    return LimitsStep if Late.CLOUD in late else RouterStep if Late.ROUTER_TABLE in late else Step
 
 
 class Provisioning(pulumi.ComponentResource):
@@ -147,8 +153,7 @@ class Provisioning(pulumi.ComponentResource):
                     continue
                 workers, earlier = cluster.workers, earlier + cluster.earlier_steps
             is_parked = cluster.is_parked if cluster and workers else self.host.parked
-            resource = LimitsStep if Late.CLOUD in kinds.named(step.kind).late else Step
-            self.steps[step.name] = resource(
+            self.steps[step.name] = _resource_for(step)(
                 plan.name,
                 step,
                 machine=machine_id,

@@ -247,6 +247,17 @@ def _other_connections(olds: StepInputs, news: StepInputs) -> list[str]:
     return changed
 
 
+def _is_left_for_the_resume(olds: StepInputs) -> bool:
+    """Says whether the rented node of a step that leaves is parked."""
+    run, node = this_run(), olds["node"]
+    if node in run.left_parked:
+        return True
+    is_parked = presence.present(_spots(olds)[0]).state == "parked"
+    if is_parked and node in run.stored_steps:  # it stays, and its Host has recorded nothing
+        raise GpunodeError(waking.NEEDS_A_REFRESH)
+    return is_parked
+
+
 def _remove(olds: StepInputs) -> None:
     if not connection_of(olds).is_rented:
         _run(olds, "remove")
@@ -368,17 +379,12 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
         is_rented = connection_of(olds).is_rented
         if is_rented and (node, olds["name"]) in run.removed_steps:
             return
-        if is_rented and node in run.left_parked:
+        if is_rented and _is_left_for_the_resume(olds):
             ResourceLog(olds).warn("the node is parked, so this is undone at its resume")
             return
         if is_rented:
-            olds = olds | {"connection": run.awake.get(machine_of(olds).name, olds["connection"])}
-            # Its Host has not recorded the removal, so no resume would know of it.
-            if presence.present(_spots(olds)[0]).state == "parked":
-                raise GpunodeError(
-                    "the node is parked; run pulumi up with a refresh, and without --target"
-                )
-            olds = _followed(olds)
+            latest = run.awake.get(machine_of(olds).name, olds["connection"])
+            olds = _followed(olds | {"connection": latest})
         # The gateway or the VPN of a node that leaves may go before its engines do.
         if is_used_by_clients and not is_rented and node not in run.engines:
             draining.owned_host(connection_of(olds), ResourceLog(olds))

@@ -19,6 +19,8 @@ from gpunode.state.login import NEW_MACHINE_SECONDS, Connection
 from gpunode.state.machine_id import MachineId
 from gpunode.state.resources.base import Inputs
 
+NEEDS_A_REFRESH = "the node is parked; run pulumi up with a refresh"
+
 
 def for_budget(reason: str) -> Refusal:
     return Refusal(f"it is not started, since {reason}", is_by_budget=True)
@@ -144,7 +146,7 @@ def reach(spots: list[Spot], props: Inputs) -> dict[str, str] | None:
             return None
         seen = presence.present(spot)
         if seen.state == "parked" and context.get("wakes", True):
-            raise GpunodeError("the node is parked; run pulumi up with a refresh")
+            raise GpunodeError(NEEDS_A_REFRESH)
         if seen.state == "parked":
             return None
         if seen.state == "running":
