@@ -84,9 +84,9 @@ class Live:
 
     def settle(self) -> None:
         """Waits for the questions that are under way."""
-        for poll in (self._reading, self._router, *self._nodes.values()):
-            if poll.thread:
-                poll.thread.join()
+        nodes = (poll.thread for poll in self._nodes.values())
+        for thread in filter(None, (self._reading.thread, self._router.thread, *nodes)):
+            thread.join()
 
     def _follow_the_state(self) -> State:
         self._reading.renew(self._states.refresh, max(STATE_SECONDS, 10 * self._reading.took))
@@ -111,7 +111,7 @@ class Live:
             occasion = node.changed, node.phase, role and role["state"], moves
             pause = OPEN_SECONDS if _is_open(poll.answer) else CLOSED_SECONDS
             poll.renew(functools.partial(self._inspector.of, node), pause, occasion)
-        if not all(poll.is_answered for poll in (self._router, *self._nodes.values())):
+        if not (self._router.is_answered and all(p.is_answered for p in self._nodes.values())):
             return None
         found = {
             name: poll.answer
