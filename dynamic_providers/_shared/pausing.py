@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # the provider's first imports must be light
     from gpunode.state.login import Connection
     from gpunode.state.resources.host import HostProperties
     from gpunode.state.resources.machine import ClaimInputs
+    from gpunode.state.resources.router import RouterProperties
     from gpunode.state.resources.step import StepInputs
 
 _SETTING_SECONDS = 5  # for which the first change waits for the router's node
@@ -31,14 +32,19 @@ _HERE = ""  # stands for this machine among the names of the routers' nodes
 def _first_name(props: "HostProperties | StepInputs", node: str) -> str:
     if place := props["context"].get("cloud"):
         return place.get("made_as") or node
-    folder = (props.get("connection") or {}).get("local_folder")  # a rename does not move it
+    folder = props.get("connection") and props["connection"].get(
+        "local_folder"
+    )  # a rename does not move it
     return Path(str(folder)).name if folder else node
 
 
+def _as_step(props: Inputs | None, kind: str) -> "StepInputs | None":
+    step = cast("StepInputs | None", props)
+    return step if step and step.get("kind") == kind else None
+
+
 def _is_a_pools_watchdog(props: Inputs | None) -> bool:
-    if not props or props.get("kind") != "limits":
-        return False
-    return bool(cast("StepInputs", props)["params"].get("is_scaled"))
+    return bool((step := _as_step(props, "limits")) and step["params"].get("is_scaled"))
 
 
 class Pausing:
@@ -58,7 +64,7 @@ class Pausing:
         with self._lock:
             self._has_pool |= _is_a_pools_watchdog(props)
             if props["lifecycle"] == "router":
-                self._has_pool |= bool(props.get("scales"))
+                self._has_pool |= bool(cast("RouterProperties", props).get("scales"))
             elif props["lifecycle"] in ("claim", "machine"):
                 rental = cast("ClaimInputs", props)["context"]["rental"]
                 self._stack = rental["stack"]
@@ -147,14 +153,15 @@ class Pausing:
             rental = cast("ClaimInputs", props)["context"]["rental"]
             self._leave(rental["node"])
             self._lift_by_hand(rental.get("made_as") or rental["node"], also_in_a_pool=True)
-        elif props["lifecycle"] == "host" and not (made and made.get("parked")):
+        elif props["lifecycle"] == "host":
             host = cast("HostProperties", props)
-            self._lift_by_hand(_first_name(host, host["owner"]["node"]), not (made and olds))
+            if not (made and host.get("parked")):
+                self._lift_by_hand(_first_name(host, host["owner"]["node"]), not (made and olds))
         elif _is_a_pools_watchdog(olds) and not _is_a_pools_watchdog(made):
             step = cast("StepInputs", olds)
             self._lift_by_hand(_first_name(step, step["node"]), also_in_a_pool=True)
-        elif props.get("kind") == "router" and not made:
-            self._leave(cast("StepInputs", props)["node"])
+        elif not made and (router := _as_step(olds, "router")):
+            self._leave(router["node"])
 
     def end(self) -> None:
         for node in sorted(self._renewals):  # this machine's first, which is quick

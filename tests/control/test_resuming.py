@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dynamic_providers._pulumi import engine
 from gpunode.clouds import operator_address
 from gpunode.common import pauses
 from gpunode.common.errors import GpunodeError
@@ -15,7 +16,7 @@ from gpunode.control.state import State
 from gpunode.remote import pool, steps
 from gpunode.remote.errors import Refused
 from gpunode.state import properties
-from tests.clouds.conftest import clock, drained, hyperstack, said, vast  # noqa: F401
+from tests.clouds.conftest import clock, drained, hyperstack, vast  # noqa: F401
 from tests.support.nodes import Node
 
 
@@ -27,6 +28,7 @@ class Rented:
         self.written, self.told, self.problems = {}, [], []
         kept = (f"::{self.name}", f"::{self.name}/", "Stack::", "Identity::", "ApiKey::")
         project.stored = [r for r in project.stored if any(part in r["urn"] for part in kept)]
+        monkeypatch.setattr(engine, "log", lambda *given, **more: None)
         made = Node(provider).up().state
         for kind in ("claim", "machine"):
             resource = project.resource(kind.title(), f"{self.name}/{kind}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 
 from gpunode.common.params.step import Nothing
@@ -29,12 +30,13 @@ def _await_services(endpoint: Endpoint) -> None:
 
 
 def _await_engine(endpoint: Endpoint) -> None:
-    for _ in range(_TRIES):
+    for tries in itertools.count(1):
         _await_services(endpoint)
         if endpoint.is_worker or not (failure := endpoint.failure_to_start()):
             return
+        if tries == _TRIES:
+            raise StepError(failure)
         time.sleep(1)
-    raise StepError(failure)
 
 
 def await_answers(job: ServeJob) -> Nothing:

@@ -8,6 +8,7 @@ from gpunode.common import pauses
 from gpunode.common.step_errors import StepError
 from gpunode.node.layout import Layout
 from gpunode.node.router import pausing
+from gpunode.node.system import accounts
 
 PAUSE = pauses.by_park("a")
 
@@ -19,7 +20,7 @@ def layout(tmp_path):
 
 @pytest.fixture
 def home(layout):
-    (path := layout.root / "homes/router").mkdir(parents=True)
+    (path := accounts.home(layout, accounts.ROUTER)).mkdir(parents=True)
     return path
 
 
