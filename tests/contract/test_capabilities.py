@@ -23,6 +23,7 @@ def test_a_client_can_do_what_its_model_declares_and_no_more(name):
         capabilities.SupportsVolumes: spec.HAS_VOLUMES,
         capabilities.SupportsPrices: bool(spec.PRICES),
         capabilities.SupportsSelfStop: bool(spec.NODE_KEY),
+        capabilities.SupportsRouterKeys: bool(spec.NODE_KEY) and spec.CAN_PARK,
     }
     assert {capability: issubclass(client, capability) for capability in declared} == declared
     assert not inspect.isabstract(client)

@@ -91,6 +91,8 @@ class Hyperstack(Simulator):
         "organization_hidden",
         "stock_shown_but_refused",
         "restore_without_stock",
+        "restore_falls_back",
+        "address_not_restored",
         "no_money",
         "no_money_as_402",
         "false_under_200",
@@ -162,7 +164,14 @@ class Hyperstack(Simulator):
 
     # What happens with time.
 
+    def _price(self, vm):
+        if vm["status"] not in ("ACTIVE", "SHUTOFF"):
+            return vm["flavor"]["disk"] * self.prices["Cloud-SSD"] * (vm["status"] == "HIBERNATED")
+        gpus = self.prices.get(vm["flavor"]["gpu"], 0) * vm["flavor"]["gpu_count"]
+        return gpus + self.prices["PublicIP"] * bool(vm["floating_ip"])
+
     def advance(self):
+        self.meter({number: self._price(vm) for number, vm in self.vms.items()})
         for vm in list(self.vms.values()):
             if vm["_next"] and self.clock() >= vm["_due"] and not vm["_booting"]:
                 self._enter(vm, vm["_next"])
@@ -220,6 +229,13 @@ class Hyperstack(Simulator):
         with self.lock:
             self.operator = address
             self.advance()
+
+    def take_gpu(self, vm):
+        """Other customers rent all GPUs that a hibernated VM could get."""
+        vm["_is_taken"] = True
+
+    def free_gpu(self, vm):
+        vm["_is_taken"] = False
 
     def remove(self, vm):
         """Also what the console and a spot reclaim do."""
@@ -328,6 +344,26 @@ class Hyperstack(Simulator):
     @route("GET", "/v1/billing/user-credit/credit")
     def credit(self, request):
         return ok(data={"credit": 50.0, "threshold": 0, "can_create_instance": True})
+
+    @route("GET", "/v1/billing/billing/history/virtual-machine")
+    def bills(self, request):
+        for key in request.query.keys() & {"start_date", "end_date"}:
+            if not re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", request.query[key]):
+                raise bad(f"{key} is not formatted as YYYY-MM-DDTHH:MM:SS.")
+        rows = [
+            {"attributes": {"infrahub_id": number}, "metrics": {"incurred_bill": usd}}
+            for number, usd in sorted(self.charges().items())
+            if request.account == 1
+        ]
+        page, size = int(request.query.get("page", 1)), int(request.query.get("per_page", 100))
+        size = min(size, 2) if self.strikes("small_pages") else size
+        history = {
+            "billing_history": rows[(page - 1) * size : page * size],
+            "pagination": {"page": page, "per_page": size, "pages": -(-len(rows) // size)},
+        }
+        return ok(
+            billing_history_vm=history | {"org_id": request.account, "total_count": len(rows)}
+        )
 
     @route("GET", "/v1/auth/organizations")
     def organization(self, request):
@@ -534,12 +570,19 @@ class Hyperstack(Simulator):
             "hibernate": ("ACTIVE", "HIBERNATING", "HIBERNATED"),
             "hibernate-restore": ("HIBERNATED", "RESTORING", "ACTIVE"),
         }[action]
+        self.starts[number] += after == "ACTIVE"
         if vm["status"] != before:
             raise bad(f"VM {vm['name']} must be {before}.")
         if action == "hibernate" and vm["flavor"]["features"]["no_hibernation"]:
             raise bad("Hibernation is not supported for this flavor.")
-        if action == "hibernate-restore" and self.strikes("restore_without_stock"):
-            raise bad(f"Not Enough Stock of {vm['flavor']['gpu']}.")
+        if action == "hibernate-restore":
+            if vm.get("_is_taken") or self.strikes("restore_without_stock"):
+                raise bad(f"Not Enough Stock of {vm['flavor']['gpu']}.")
+            if self.strikes("restore_falls_back"):  # how it tells of no stock is not documented
+                self._pass(vm, meanwhile, before)
+                return ok()
+            if self.strikes("address_not_restored"):
+                vm["requires_public_ip"] = False
         if action == "hibernate" and request.query.get("retain_ip") != "true":
             vm.update(floating_ip=None, floating_ip_status="NO FLOATING IP")
         if action == "hibernate" and vm["_host"]:
@@ -550,6 +593,14 @@ class Hyperstack(Simulator):
             vm["_booting"] = True
             self.in_background(lambda: self._restore(vm))
         self._pass(vm, meanwhile, after)
+        return ok()
+
+    @route("POST", f"{VM}/attach-floatingip")
+    def attach_address(self, request, number):
+        vm = self._vm(request, number)
+        if vm["status"] not in ("ACTIVE", "SHUTOFF") or vm["floating_ip"]:
+            raise bad("A public IP cannot be attached now.")
+        vm.update(requires_public_ip=True, floating_ip_status="ATTACHING")
         return ok()
 
     @route("PUT", f"{VM}/label")

@@ -1,5 +1,6 @@
 """What both simulators share: routing, switches for faults, and interrupting any one call."""
 
+import collections
 import contextlib
 import http.server
 import json
@@ -115,6 +116,9 @@ class Simulator:
         self.accounts = {"key": 1}  # by API key; all that is simulated belongs to account 1
         self.listing_delay = 0
         self.calls, self.throttled, self.created = [], 0, 0
+        self.starts = collections.Counter()  # the calls that asked for one, by the machine's id
+        self.charged = {}  # dollars by the machine's id, in place of what it has run up
+        self._run_up, self._metered = collections.Counter(), self.clock()
         self.interruptions = {}  # by the number of a call
         self.after_call = lambda request: None
         self._faults = {}
@@ -132,6 +136,16 @@ class Simulator:
         if struck:
             self._faults[name] -= 1
         return struck
+
+    def meter(self, prices):
+        """Charges each machine, at its price an hour, for the time since the last call of this."""
+        before, self._metered = self._metered, self.clock()
+        for number, price in prices.items():
+            self._run_up[number] += price * (self._metered - before) / 3600
+
+    def charges(self):
+        """Returns each machine's whole cost, since no test lasts longer than a cloud's period."""
+        return {**self._run_up, **self.charged}
 
     def in_background(self, work):
         self._threads.append(thread := threading.Thread(target=work))

@@ -113,6 +113,9 @@ class Vast(Simulator):
         "gpu_names_gone",
         "start_queued",
         "start_never_scheduled",
+        "late_ports",
+        "ports_by_id",
+        "own_key_cannot_start",
         "stop_fails",
         "delete_fails",
         "one_item_list",
@@ -161,6 +164,9 @@ class Vast(Simulator):
         own = next((i for i in self.instances.values() if i["_api_key"] == key), None)
         if own and request.path != f"/api/v0/instances/{own['id']}/":
             raise refusal(401, "auth_error", "This key is for one instance.")
+        is_start = request.method == "PUT" and request.body.get("state") == "running"
+        if own and is_start and self.strikes("own_key_cannot_start"):
+            raise refusal(401, "auth_error", "This key may not do that.")
         if key not in self.accounts and not own:
             raise refusal(
                 401 if self.strikes("bad_key_as_401") else 404, "auth_error", "Invalid user key"
@@ -177,6 +183,12 @@ class Vast(Simulator):
     # What happens with time.
 
     def advance(self):
+        self.meter(
+            {
+                number: i["dph_total" if i["actual_status"] == "running" else "storage_total_cost"]
+                for number, i in self.instances.items()
+            }
+        )
         for instance in self.instances.values():
             is_due = instance["_due"] is not None and self.clock() >= instance["_due"]
             if not is_due or instance["_booting"]:
@@ -188,6 +200,7 @@ class Vast(Simulator):
                 instance["intended_status"] = "stopped"
             if not stuck:
                 self.publish(instance)
+                instance["_ports_from"] = self.clock() + 10 * self.strikes("late_ports")
 
     def publish(self, instance):
         """New ports, as after a restart."""
@@ -218,6 +231,28 @@ class Vast(Simulator):
             if instance["_host"]:
                 instance["_host"] = None
                 instance["_guest"].power_off()
+
+    def take_gpu(self, instance):
+        """Another customer rents the GPU of a stopped instance."""
+        instance["_is_taken"] = True
+
+    def free_gpu(self, instance):
+        """A start that is still queued then goes ahead, and bills."""
+        with self.lock:
+            instance["_is_taken"] = False
+            if instance["intended_status"] == "running":
+                self._start(instance)
+
+    def _start(self, instance):
+        is_under_way = instance["cur_state"] == "running" and instance["_due"] is not None
+        if is_under_way or instance["actual_status"] == "running":
+            return
+        instance.update(cur_state="running", _due=self.clock() + 3)
+        if "_guest" in instance and not (instance["_host"] or instance["_booting"]):
+            instance["_booting"] = True
+            self.in_background(
+                lambda: instance.update(_host=instance["_guest"].power_on(), _booting=False)
+            )
 
     def expire(self, instance):
         instance["end_date"] = time.time() - 60
@@ -274,6 +309,23 @@ class Vast(Simulator):
     @route("GET", "/api/v0/users/current/?")
     def user(self, request):
         return {"id": request.account, "email": "test@localhost", "credit": 25.0, "api_key": "key"}
+
+    @route("GET", "/api/v0/charges/")
+    def list_charges(self, request):
+        days = json.loads(request.query.get("select_filters", "{}")).get("day", {})
+        if not {"gte", "lte"} <= days.keys():
+            raise Answer(400, {"success": False, "msg": "The filter day needs gte and lte."})
+        rows = [
+            {"type": "instance", "source": f"instance-{number}", "amount": round(usd, 3)}
+            | {"start": days["gte"], "end": days["lte"], "metadata": {}, "items": []}
+            for number, usd in sorted(self.charges().items())
+            if request.account == 1
+        ]
+        first = int(request.query.get("after_token", 0))
+        end = first + min(int(request.query.get("limit", 100)), 500)
+        page, token = rows[first:end], str(end) if end < len(rows) else None
+        counts = {"count": len(page), "total": len(rows)}
+        return {"success": True, **counts, "next_token": token, "results": page}
 
     @route("POST", "/api/v0/bundles/")
     def search(self, request):
@@ -371,7 +423,8 @@ class Vast(Simulator):
         }
 
     def _shown(self, instance):
-        return {key: value for key, value in instance.items() if not key.startswith("_")}
+        row = {key: value for key, value in instance.items() if not key.startswith("_")}
+        return row | {"ports": None} if self.clock() < instance.get("_ports_from", 0) else row
 
     @route("GET", "/api/v0/instances/")
     def old_list(self, request):
@@ -407,7 +460,9 @@ class Vast(Simulator):
     def get(self, request, number):
         if request.account != 1 or number not in self.instances:
             return {"instances": None}
-        row = self._shown(self.instances[number]) | {"ports": [22]}
+        row = self._shown(self.instances[number])
+        if not self.strikes("ports_by_id"):  # the description has a list here, and users a map
+            row["ports"] = [22]
         return {"instances": [row] if self.strikes("one_item_list") else row}
 
     def _existing(self, request, number):
@@ -424,20 +479,16 @@ class Vast(Simulator):
                 raise refusal(200, "invalid_args", "The host does not respond.")
             self.stop(instance)
         elif request.body.get("state") == "running":
+            self.starts[number] += 1
             if instance.get("end_date", math.inf) < time.time():  # its words are not documented
                 raise refusal(400, "invalid_args", "The instance cannot be started.")
             instance["intended_status"] = "running"
-            if self.strikes("start_queued"):
+            if instance.get("_is_taken") or self.strikes("start_queued"):
                 message = "Required resources are currently unavailable, state change queued."
                 raise refusal(200, "resources_unavailable", message)
             if self.strikes("start_never_scheduled"):
                 return {"success": True}
-            instance.update(cur_state="running", _due=self.clock() + 3)
-            if "_guest" in instance and not (instance["_host"] or instance["_booting"]):
-                instance["_booting"] = True
-                self.in_background(
-                    lambda: instance.update(_host=instance["_guest"].power_on(), _booting=False)
-                )
+            self._start(instance)
         return {"success": True}
 
     @route("POST", f"{INSTANCE}ssh/")

@@ -44,6 +44,8 @@ vms.hibernate_vm(number, retain_ip="false")
 seen["hibernated"] = wait("HIBERNATED").floating_ip
 vms.restore_vm_from_hibernation(number)
 wait("ACTIVE")
+[bill] = h.BillingApi(client).get_vm_billing_history(start_date="2026-01-01T00:00:00", page=1, per_page=5).billing_history_vm.billing_history
+seen["billed"] = bill.attributes.infrahub_id == number and bill.metrics.incurred_bill > 0
 vms.delete_vm(number)
 try:
     wait("never")
@@ -80,6 +82,8 @@ vast.start_instance(id=number)
 wait("running")
 vast.destroy_instance(id=number)
 seen["gone"] = wait(None)
+charges = vast.show_invoices_v1(charges=True, start_date=1, end_date=int(time.time()))["results"]
+seen["charged"] = [row["source"] for row in charges] == [f"instance-{number}"]
 seen["account"] = vast.show_user()["id"]
 print(json.dumps(seen))
 """
@@ -97,6 +101,7 @@ def test_hyperstacks_client():
             "vm": ["H100-80G-PCIe", "ATTACHED", ["b"], "10.0.0.0/8", "v"],
             "volume": True,
             "hibernated": None,
+            "billed": True,
             "gone": 404,
         }
         assert simulator.leftovers() == []
@@ -113,6 +118,7 @@ def test_vasts_client(tmp_path):
             "listed": [["b", "RTX 4090", ["22/tcp"]]],
             "stopped": "stopped",
             "gone": None,
+            "charged": True,
             "account": 1,
         }
         assert simulator.leftovers() == []
