@@ -45,7 +45,7 @@ def said(monkeypatch):
     """All that Pulumi would have shown."""
     lines = []
     monkeypatch.setattr(
-        ResourceLog, "_log", lambda row, severity, text, ephemeral: lines.append(text)
+        ResourceLog, "_show", lambda row, severity, text, ephemeral: lines.append(text)
     )
     return lines
 
