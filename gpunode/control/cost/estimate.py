@@ -9,6 +9,8 @@ from gpunode.common.spending import DAY, HOUR, Interval, Prices
 from gpunode.control.cost.record import Account, Life, Record, Sum, dearer
 
 KEPT_DAYS = 400
+CHARGE_LAG = DAY  # by which a cloud's figure is taken to trail at most
+CHARGES = "charges"  # in place of a limit's name
 _SLIGHT = 60  # seconds; a doubt about less than this is not worth a word
 
 
@@ -60,12 +62,12 @@ def gaps(account: Account, now: float) -> Iterator[Gap]:
         for one in account.intervals:
             if one["end"] <= life.start or one["start"] >= end:
                 continue
-            if one["start"] > reached:
+            if one["start"] > max(reached, account.horizon):
                 yield Gap(life, reached, one["start"], is_running, one["running"], run_start)
             if one["running"] and not is_running:
                 run_start = one["start"]
             reached, is_running = one["end"], one["running"]
-        if end > reached:
+        if end > max(reached, account.horizon):
             yield Gap(life, reached, end, is_running, None, run_start)
 
 
@@ -83,6 +85,21 @@ def _budget_end(gap: Gap, known: list[Interval]) -> tuple[float, str]:
     return math.inf, ""
 
 
+def _charged_end(gap: Gap, known: list[Interval]) -> float | None:
+    """Returns when the machine stopped by its cloud's charges, unless those may still grow."""
+    life = gap.life
+    if not (life.charge and life.prices and life.charge.since <= gap.start < life.charge.until):
+        return None
+    parked = 0 if life.policy.then == "destroy" else life.prices["parked"]
+    if (extra := life.prices["running"] - parked) <= 0:
+        return None
+    since, until = max(life.charge.since, life.start), min(life.charge.until, life.end or math.inf)
+    idle = spending.interval(since, until, False, {"running": 0, "parked": parked})
+    unexplained = life.charge.usd - spending.totals([*known, idle], since, until).usd
+    end = gap.start + unexplained / extra * HOUR
+    return end if end + CHARGE_LAG <= life.charge.until else None
+
+
 def _guess(gap: Gap, known: list[Interval]) -> Guess:
     policy = gap.life.policy
     if not gap.was_running:
@@ -97,6 +114,10 @@ def _guess(gap: Gap, known: list[Interval]) -> Guess:
     if policy.idle:
         ends.append((gap.start + policy.idle, "idle"))
     likely, limit = min(ends)
+    if (charged := _charged_end(gap, known)) is not None:
+        # Without any limit, nothing else speaks against an earlier end.
+        end = min(max(charged, likely if limit == "idle" else gap.start), latest)
+        return Guess(gap, end, end, CHARGES)
     return Guess(gap, likely, latest, limit)
 
 
@@ -187,7 +208,8 @@ def fold(account: Account, horizon: float) -> None:
     """Keeps only each day's sum of what lies before `horizon`, and drops the oldest of those."""
     oldest = horizon - KEPT_DAYS * DAY
     if horizon > account.horizon:
-        days = Sums(account, horizon).by_day(oldest, horizon)
+        latest = max([horizon, *(one["end"] for one in account.intervals[-1:])])
+        days = Sums(account, latest).by_day(oldest, horizon)
         account.days = {day: Sum(*(round(n, 4) for n in s)) for day, s in days.items() if any(s)}
         account.horizon = horizon
     # The last interval before the horizon stays, since the next guess starts from it.

@@ -56,6 +56,14 @@ def dearer(one: Sum, other: Sum) -> Sum:
     return max(one, other, key=lambda sums: (sums.usd, sums.running, sums.parked))
 
 
+class Charge(NamedTuple):
+    """What a cloud said that it had charged for one machine."""
+
+    since: float
+    until: float  # when it said so
+    usd: float
+
+
 class Life(BaseModel):
     """The time for which a node had one machine."""
 
@@ -69,12 +77,16 @@ class Life(BaseModel):
     place: Place = {}
     account: str = ""
     volumes: list[str] = []  # their names
+    charge: Charge | None = None  # from the day on which it stopped unseen
 
     def merged(self, other: "Life") -> "Life":
         newer = max(other, self, key=lambda life: life.seen)
         ends = [life.end for life in (self, other) if life.end and life.end >= newer.seen]
         start = min(self.start, other.start)
-        return newer.model_copy(update={"start": start, "end": min(ends, default=None)})
+        charges = filter(None, (self.charge, other.charge))
+        charge = max(charges, key=lambda one: one.until, default=None)
+        joint = {"start": start, "end": min(ends, default=None), "charge": charge}
+        return newer.model_copy(update=joint)
 
 
 class Account(BaseModel):

@@ -100,6 +100,8 @@ def _doubts(account: Account, sums: estimate.Sums, since: float) -> list[str]:
     last, more = unsure[-1], f" (and {len(unsure) - 1} times before)" * (len(unsure) > 1)
     if not last.gap.was_running:
         taken = "parked"
+    elif last.limit == estimate.CHARGES:
+        taken = f"running until {_iso(last.likely_end)}, by what its cloud has charged"
     elif last.limit:
         taken = f"running until its {last.limit} at {_iso(last.likely_end)}"
     else:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from gpunode import clouds
 from gpunode.clouds.base import Cloud, Configured, Instance
-from gpunode.clouds.capabilities import SupportsHistory, SupportsPrices
+from gpunode.clouds.capabilities import SupportsCharges, SupportsHistory, SupportsPrices
 from gpunode.clouds.lifecycle import removal, renting
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
 from gpunode.common import spending
@@ -18,7 +18,15 @@ from gpunode.common.errors import GpunodeError
 from gpunode.common.interval_store import IntervalStore
 from gpunode.common.spending import Interval, Prices
 from gpunode.control.cost import estimate, keeping
-from gpunode.control.cost.record import GLANCE, OWN_HOST, Account, Life, Record, StoredInterval
+from gpunode.control.cost.record import (
+    GLANCE,
+    OWN_HOST,
+    Account,
+    Charge,
+    Life,
+    Record,
+    StoredInterval,
+)
 from gpunode.control.parallel import for_each
 from gpunode.control.project import config_values
 from gpunode.control.state import Node, State
@@ -100,6 +108,23 @@ def _add_history(cloud: Cloud, instance: Instance, account: Account, life: Life)
     )
 
 
+def _add_charges(cloud: Cloud, account: Account, like: Life) -> None:
+    """Asks what each of the node's machines in this cloud has cost since it stopped unseen."""
+    now = time.time()
+    doubts = {
+        id(guess.gap.life): guess.gap.start
+        for guess in estimate.guesses(account, now)
+        if guess.gap.was_running and not guess.is_sure and guess.limit != estimate.CHARGES
+    }
+    for machine, life in account.lives.items():
+        is_due = doubts.get(id(life), now) + estimate.CHARGE_LAG < now
+        is_here = (life.provider, life.account) == (like.provider, like.account)
+        if is_due and is_here and isinstance(cloud, SupportsCharges):
+            since = spending.day_of(doubts[id(life)])[0]  # some clouds count whole days
+            if usd := cloud.charges(since, now).get(MachineId(machine).instance):
+                life.charge = Charge(since, now, usd)
+
+
 def _followed(
     cloud: Cloud, instance: Instance, machine: MachineProperties, login: Connection
 ) -> Connection:
@@ -162,6 +187,8 @@ class Witnesses:
                 else:
                     account.end(known.seen)
                     self.found[node.first_name] = "gone"
+                with self.asking(f"the billing of {node.name}"):
+                    _add_charges(cloud, account, known)
         elif node.login:
             self._see_host(node, node.login)
 
