@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks import first_token, flood, many_nodes, office_week, proxy, unchanged
+from benchmarks import cold_request, first_token, flood, many_nodes, office_week, proxy, unchanged
 from benchmarks.figures import Figure, table
 from benchmarks.lab import Lab, opened
 from benchmarks.meter import say
@@ -28,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterable[Figure]]] = {
     "2000-streams": router.crowded,
     "tunnel": tunnel.run,
     "affinity": affinity.run,
+    "cold-request": cold_request.run,
     "office-week": office_week.run,
 }
 _MOSTLY_ASLEEP = ("throttled", "25-nodes")  # so they run side by side

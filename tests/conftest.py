@@ -25,10 +25,17 @@ def pytest_addoption(parser):
     text = "only one test with a real stack, and none with hosts or OpenStack"
     parser.addoption("--quick", action="store_true", help=text)
     parser.addoption("--vm", action="store_true", help="only the story on a virtual machine")
+    parser.addoption("--soak", action="store_true", help="also the cases that CI leaves out")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "soak: a further case that only scripts/soak runs")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
+        if item.get_closest_marker("soak") and not config.getoption("soak"):
+            return False
         if scheduling.needs_a_virtual_machine(item) != config.getoption("vm"):
             return False
         return scheduling.is_quick(item) or not config.getoption("quick")

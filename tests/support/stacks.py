@@ -223,9 +223,9 @@ class Stack:
         return json.loads(self.gpunode("status", "--json", ok=None))
 
     @contextlib.contextmanager
-    def running(self, *command):
+    def running(self, *command, name=None):
         """Yields the process and the file that its output goes to."""
-        path = self.folder / f"{command[1]}.log"
+        path = self.folder / f"{name or command[1]}.log"
         with path.open("w") as log, self.start(*command, stdout=log) as process:
             try:
                 yield process, path

@@ -230,7 +230,14 @@ class Unit:
     async def _park(self) -> None:
         running = [member for member in self.members if member.found == "running"]
         # It counts as running until the watchdog agrees, or a refusal would wake another node.
-        refusal = await self._drain(running)
+        draining = asyncio.create_task(self._drain(running))
+        try:
+            while not (await asyncio.wait([draining], timeout=0.2))[0]:
+                if self.is_chosen:  # a new request must not wait for a long answer to end
+                    await running[0].stay(self._lease)
+        finally:
+            draining.cancel()
+        refusal = draining.result()
         is_wanted_again = self.is_chosen or self.is_frozen
         if not refusal and not (is_wanted_again and running[0].machine):
             _log.info("parking %s", self.name)

@@ -60,12 +60,13 @@ def client(url, key, verify=True):
 class Loop:
     """Runs during the body of a `with`, and for a few requests more."""
 
+    PEOPLE = ((True, 0), (True, 0.5), (False, 0.5))  # whether each streams, and how long it pauses
+
     def __init__(self, client):
         self.requests = []  # those that have ended
         self._client, self._is_over = client, threading.Event()
         self._threads = [
-            threading.Thread(target=self._ask, args=kind, daemon=True)
-            for kind in ((True, 0), (True, 0.5), (False, 0.5))
+            threading.Thread(target=self._ask, args=kind, daemon=True) for kind in self.PEOPLE
         ]
 
     def _ask(self, is_streamed, pause):
@@ -98,6 +99,14 @@ class Loop:
         if not kind:
             eventually(lambda: not any(thread.is_alive() for thread in self._threads))
             print(f"{len(self.failed)} of {len(self.requests)} requests failed")
+
+
+class Trickle(Loop):
+    PEOPLE = ((True, 0.5),)
+
+
+class Crowd(Loop):
+    PEOPLE = ((True, 0), (False, 0)) * 3
 
 
 @contextlib.contextmanager
