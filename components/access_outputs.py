@@ -51,7 +51,7 @@ async def _router_origin(
     return (home.plan.exposure, known) if known else None
 
 
-async def _url(nodes: list[GpuNode], router: RouterPlan | None) -> str | None:
+async def router_url(nodes: list[GpuNode], router: RouterPlan | None) -> str | None:
     found = await _router_origin(nodes, router)
     return f"{found[1]}/v1" if found else None
 
@@ -78,7 +78,7 @@ def access_outputs(
         for client, made in keyring.client_certificates.items()
     }
     return {
-        "url": pulumi.Output.from_input(_url(nodes, router)),
+        "url": pulumi.Output.from_input(router_url(nodes, router)),
         "ca_certificate": keyring.authority_certificate,
         "client_certificates": pulumi.Output.secret(certificates),
         "wireguard_peers": pulumi.Output.secret(_wireguard_files(nodes, keyring)),

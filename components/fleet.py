@@ -9,16 +9,17 @@ from typing import Any, TypedDict
 
 import pulumi
 
-from components.access_outputs import access_outputs
+from components import ledger
+from components.access_outputs import access_outputs, router_url
 from components.cluster import Cluster
 from components.errors import plainly
 from components.keyring import Keyring
 from components.machines import FleetContext
 from components.models import with_model_facts
-from components.node import GpuNode, NodeEntry
+from components.node import GpuNode, NodeEntry, expect_applied
 from components.pricing import Pricing
 from components.renaming import refuse_targets
-from components.routing import Routing
+from components.routing import NodeParts, Routing
 from components.settings import all_keys
 from components.settled import settled
 from dynamic_providers._pulumi import config
@@ -29,13 +30,17 @@ from dynamic_providers.identity import Identity
 from dynamic_providers.router import Router
 from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.plan.environment import Environment
-from gpunode.plan.fleet import FleetPlan, engines_by_node, plan_fleet
+from gpunode.plan.fleet import FleetPlan, engines_by_node, new_steps_at_once, plan_fleet
 from gpunode.plan.nodes import NodePlan
+from gpunode.plan.router.placement import RouterPlan
 from gpunode.spec.outputs import SCHEMA
 
 
 class EndpointEntry(TypedDict):
-    """One engine of a group in the output `endpoints`. Only nodes that are ready have a URL."""
+    """One engine of a group in the output `endpoints`. Only nodes that are ready have a URL.
+
+    A pool's URLs are the router's, and stay while the router has its nodes parked.
+    """
 
     url: pulumi.Input[str] | None
     urls: dict[str, pulumi.Input[str]]
@@ -95,15 +100,20 @@ class Fleet(pulumi.ComponentResource):
             for node in sorted(plan.nodes, key=_is_a_head)
         }
         self.nodes = {node.name: made[node.name] for node in plan.nodes}
+        if routing := fleet_context.routing:
+            for node in self.nodes.values():
+                routing.add_parts(node.plan.name, _parts(node))
         self._pricing.announce(f"{name}/price", self.nodes)
         machines = [node.machine for node in self.nodes.values() if node.machine.disks]
         disks = {identity: disk for machine in machines for identity, disk in machine.disks.items()}
         staying = [node.first_name for node in plan.nodes if node.rental]
         Disks(f"{name}/disks", disks, [settled(m.id) for m in machines], staying, inside)
+        ledger.declare(f"{name}/ledger", self.nodes, self)
+        expect_applied(self.nodes.values())
         described = asyncio.ensure_future(self._describe_nodes())
         self.outputs: dict[str, pulumi.Input[Any]] = {
             "schema": SCHEMA,
-            "endpoints": pulumi.Output.from_input(self._endpoints(described)),
+            "endpoints": pulumi.Output.from_input(self._endpoints(described, plan.router)),
             "nodes": pulumi.Output.all(described).apply(
                 lambda one: pulumi.Output.from_input(one[0])
             ),
@@ -124,9 +134,11 @@ class Fleet(pulumi.ComponentResource):
         return round(sum([await self._pricing.of(node) or 0 for node in self.nodes.values()]), 6)
 
     async def _endpoints(
-        self, nodes: Awaitable[dict[str, NodeEntry]]
+        self, nodes: Awaitable[dict[str, NodeEntry]], router: RouterPlan | None
     ) -> dict[str, dict[str, EndpointEntry]]:
         groups: dict[str, dict[str, EndpointEntry]] = {}
+        at_the_router = await router_url(list(self.nodes.values()), router)
+        routers_access = self.nodes[router.node].plan.access if router and router.node else "tunnel"
         for name, described in (await nodes).items():
             plan = self.nodes[name].plan
             engines = groups.setdefault(plan.group, {})
@@ -134,15 +146,25 @@ class Fleet(pulumi.ComponentResource):
                 empty: EndpointEntry = {
                     "url": None,
                     "urls": {},
-                    "access": plan.access,
+                    "access": routers_access if plan.scale else plan.access,
                     "models": [],
                 }
                 entry = engines.setdefault(engine, empty)
                 entry["models"] = list(dict.fromkeys([*entry["models"], *endpoint.models]))
-                if described["status"] == "ready":
-                    entry["urls"][name] = self.nodes[name].provisioning.reach.url(engine)
+                url = (
+                    at_the_router if plan.scale else self.nodes[name].provisioning.reach.url(engine)
+                )
+                if described["status"] == "ready" and url is not None:
+                    entry["urls"][name] = url
                     entry["url"] = next(iter(entry["urls"].values()))
         return groups
+
+
+def _parts(node: GpuNode) -> NodeParts:
+    pending = {name: step.pending for name, step in node.provisioning.steps.items()}
+    machine = node.machine
+    address = machine.login.get("address", "")
+    return NodeParts(machine.instance, machine.route, address, machine.prices, pending)
 
 
 def _is_a_head(node: NodePlan) -> bool:
@@ -176,10 +198,9 @@ def _operator() -> str:
 
 
 def _mention_parallel_limit(plan: FleetPlan) -> None:
-    # All steps that wait only for the base step could run at once.
-    wanted = sum(len(step.after) == 1 for node in plan.nodes for step in node.steps)
-    allowed = config.parallel_limit()
-    if allowed and allowed < wanted:
+    wanted, allowed = new_steps_at_once(plan.nodes), config.parallel_limit()
+    # Below that, the few that wait get their turn as soon as a short step has ended.
+    if allowed and 2 * allowed <= wanted:
         pulumi.info(
             f"{wanted} steps could run at once, and Pulumi runs {allowed}; "
             f"add --parallel {wanted}, or set PULUMI_PARALLEL"

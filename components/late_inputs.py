@@ -89,6 +89,8 @@ class LateInputs:
         params, secrets = kinds.ROUTER.params_of(step).copy(), kinds.ROUTER.secrets_of(step).copy()
         params["code"] = router_code.fingerprint()
         params["replicas"] = later(asyncio.ensure_future(self.routing.replicas()))
+        if self.routing.has_pools:
+            params["pools"] = later(asyncio.ensure_future(self.routing.pools()))
         own = self.reach.keyring.tunnel_keys[ROUTER_CLIENT]
         secrets["api_keys"] = self._keys_at_the_router()
         secrets["tunnel_key"] = later(own.apply(lambda keys: keys.private))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import pulumi
 
@@ -12,6 +13,9 @@ from dynamic_providers.price import Price
 from gpunode.models import fit
 from gpunode.plan.fleet import FleetPlan
 
+if TYPE_CHECKING:
+    from gpunode.clouds.pricing.forecast import Forecast
+
 
 class Pricing:
     def __init__(self, plan: FleetPlan, token: pulumi.Output[str], fleet: pulumi.Resource) -> None:
@@ -20,7 +24,8 @@ class Pricing:
         self._nodes = plan.nodes
         self._keys = plan.cloud_keys
         self._fleet = fleet
-        self._obstacles: dict[str, str] = {}
+        self._past = plan.past
+        self._forecast: Forecast | None = None
         self._estimates = asyncio.ensure_future(self._estimate(token))
         self.cleared_token = pulumi.Output.all(token, self._estimates).apply(
             lambda both: str(both[0])
@@ -49,22 +54,60 @@ class Pricing:
                 pulumi.warn(f"{group}: {unsure}", self._fleet)
         if lines := await asyncio.to_thread(cost_summary, self._nodes, result):
             pulumi.info("\n".join(lines), self._fleet)
-        self._obstacles = result.obstacles
+        self._forecast = result
         return result.prices
 
     def obstacle(self, group: str) -> pulumi.Output[str]:
         """Says why a group cannot rent now. A preview says nothing, as it may lack the keys."""
-        return pulumi.Output.all(self._estimates).apply(
-            lambda _: "" if pulumi.runtime.is_dry_run() else self._obstacles.get(group, "")
-        )
+
+        def reason(_: object) -> str:
+            if pulumi.runtime.is_dry_run() or not self._forecast:
+                return ""
+            return self._forecast.obstacles.get(group, "")
+
+        return pulumi.Output.all(self._estimates).apply(reason)
 
     async def of(self, node: GpuNode) -> float | None:
+        """Returns a node's price, which in a pool is that of running, whether it runs or not."""
         if node.plan.rental and not node.plan.rental.has_price:
             return None
+        if node.plan.is_woken_on_demand and (prices := await settled(node.machine.prices)):
+            return round(prices["running"], 6)
         known: float | None = await settled(node.machine.usd_per_hour)
         if known is None and pulumi.runtime.is_dry_run():
             return (await self._estimates).get(node.plan.name)
         return known
+
+    async def _parked_price(self, node: GpuNode) -> float:
+        if prices := await settled(node.machine.prices):
+            return prices["parked"]
+        await self._estimates
+        return self._forecast.parked_prices.get(node.plan.name, 0) if self._forecast else 0
+
+    async def _at_min(self, nodes: Mapping[str, GpuNode]) -> dict[str, float]:
+        """Returns what each pool bills while only `scale.min` of its nodes run."""
+        prices: dict[str, list[float]] = {}
+        for node in (nodes[rental.node] for rental in self._rentals if rental.has_price):
+            if (scale := node.plan.scale) and node.plan.is_woken_on_demand:
+                its = prices.setdefault(node.plan.group, [])
+                runs = (0 if node.plan.cluster else len(its)) < scale["min"]
+                its.append((await self.of(node) or 0) if runs else await self._parked_price(node))
+        return {group: round(sum(its), 6) for group, its in prices.items()}
+
+    async def _present(self) -> dict[str, float]:
+        """Returns what the groups bill now whose nodes have stopped since the last `up`."""
+        await self._estimates
+        if not (forecast := self._forecast):
+            return {}
+        stopped, sums = set(), dict[str, float]()
+        for node in (node for node in self._nodes if node.name in forecast.prices):
+            is_gone = node.past and node.past.instance and node.name not in forecast.present
+            if (is_gone or node.name in forecast.resumed) and not node.is_woken_on_demand:
+                stopped.add(node.group)
+            sums[node.group] = sums.get(node.group, 0) + forecast.present.get(node.name, 0)
+        # The forecast has no price for a node that leaves.
+        leaving = {p.group for name, p in self._past.nodes.items() if name not in forecast.prices}
+        return {group: round(sums[group], 6) for group in stopped - leaving}
 
     def announce(self, name: str, nodes: Mapping[str, GpuNode]) -> None:
         async def groups() -> dict[str, float]:
@@ -78,4 +121,5 @@ class Pricing:
             return [r.node for r in self._rentals if await self.of(nodes[r.node]) is None]
 
         if self._rentals:
-            Price(name, groups(), unknown(), pulumi.ResourceOptions(parent=self._fleet))
+            inside = pulumi.ResourceOptions(parent=self._fleet)
+            Price(name, groups(), unknown(), self._at_min(nodes), self._present(), inside)

@@ -5,18 +5,31 @@ the state last had it, so that a dead node keeps no table from the router.
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import NamedTuple
 
 import pulumi
 
 from components.settled import settled
 from dynamic_providers.host import Host
 from gpunode.common.facts import HostSummary
+from gpunode.common.params.pools import Pool
 from gpunode.common.params.router import Replica
+from gpunode.common.spending import Prices
 from gpunode.plan.nodes import NodePlan
-from gpunode.plan.router import reach
+from gpunode.plan.router import members, reach
 
-_Declared = tuple[Host, pulumi.Output[bool | None]]  # with whether its engines are parked
+_Declared = tuple[Host, pulumi.Output[bool | None]]  # with whether no request may wake its engines
+
+
+class NodeParts(NamedTuple):
+    """Holds the outputs of a node's machine and steps that a pool's entry in the table needs."""
+
+    instance: pulumi.Input[str]
+    route: pulumi.Input[str]
+    address: pulumi.Input[str]
+    prices: pulumi.Input[Prices | None]
+    pending: Mapping[str, pulumi.Output[bool | None]]  # by step
 
 
 class Routing:
@@ -26,10 +39,16 @@ class Routing:
         self._hosts: dict[str, asyncio.Future[_Declared]] = {
             node.name: loop.create_future() for node in nodes
         }
+        self._parts: dict[str, asyncio.Future[NodeParts]] = {
+            node.name: loop.create_future() for node in nodes
+        }
         self._sources: dict[str, Awaitable[list[str]]] = {}
 
     def add_host(self, node: str, host: Host, is_parked: pulumi.Output[bool | None]) -> None:
         self._hosts[node].set_result((host, is_parked))
+
+    def add_parts(self, node: str, parts: NodeParts) -> None:
+        self._parts[node].set_result(parts)
 
     async def _facts(self, node: NodePlan) -> HostSummary | None:
         host, _ = await self._hosts[node.name]
@@ -55,6 +74,39 @@ class Routing:
     async def replicas(self) -> list[Replica]:
         serving = (node for node in self._nodes if node.endpoints)
         return [replica for node in serving for replica in await self._replicas_on(node)]
+
+    async def _pending(self, node: NodePlan, parts: NodeParts) -> list[str]:
+        """Names what this `up` could not apply. Only a parked node's steps are waited for."""
+        host, _ = await self._hosts[node.name]
+        if not (node.is_woken_on_demand and await settled(host.parked)):
+            return []
+        steps = [name for name, flag in parts.pending.items() if await settled(flag)]
+        return [*(await settled(host.pending) or []), *steps]
+
+    async def _known(self, node: NodePlan) -> members.Known:
+        parts, facts = await self._parts[node.name], await self._facts(node)
+        login = reach.login(self._home, node, facts) if facts and node.is_routed else None
+        pending = await self._pending(node, parts)
+        if not node.rental:
+            return members.Known(login, pending=pending)
+        from gpunode.clouds.lifecycle import power
+
+        instance, route = await settled(parts.instance), await settled(parts.route)
+        address, prices = await settled(parts.address), await settled(parts.prices)
+        if instance is None and (past := node.past):
+            instance, route, address, prices = past.instance, past.route, past.address, past.prices
+        if not instance:
+            return members.Known(login, pending=pending)
+        handle = power.handle_for(node.rental, instance, route or "", address or "")
+        return members.Known(login, handle, prices, pending)
+
+    async def pools(self) -> list[Pool]:
+        known = {node.name: await self._known(node) for node in self._nodes if node.router_port}
+        return members.pools(self._nodes, known)
+
+    @property
+    def has_pools(self) -> bool:
+        return any(node.router_port for node in self._nodes)
 
     async def _find_sources(self, node: NodePlan) -> list[str]:
         if not (facts := await self._facts(self._home)):

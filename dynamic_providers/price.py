@@ -11,10 +11,11 @@ from gpunode.state.rental import dollars
 from gpunode.state.resources.fleet import PriceInputs
 
 
-def _line(name: str, before: float, after: float) -> str:
+def _line(name: str, before: float, after: float, at_min: float | None) -> str:
     change = round(after - before, 4)
     text = f"{'up' if change > 0 else 'down'} {dollars(abs(change))}" if change else "no change"
-    return f"{name}: {dollars(after)} an hour ({text})"
+    line = f"{name}: {dollars(after)} an hour ({text})"
+    return line if at_min is None else f"{line} at count, and {dollars(at_min)} at scale.min"
 
 
 class PriceLifecycle(Record[PriceInputs]):
@@ -22,9 +23,14 @@ class PriceLifecycle(Record[PriceInputs]):
 
     def check(self, olds: PriceInputs | None, news: PriceInputs) -> None:
         before, after = olds["usd_per_hour"] if olds else {}, news["usd_per_hour"]
-        groups = sorted({*before, *after})
-        lines = [_line(name, before.get(name, 0), after.get(name, 0)) for name in groups]
-        lines.append(_line("the stack", sum(before.values()), sum(after.values())))
+        before = before | (news["context"].get("present") or {})
+        at_min = news["context"].get("at_min") or {}
+        lines = [
+            _line(name, before.get(name, 0), after.get(name, 0), at_min.get(name))
+            for name in sorted({*before, *after})
+        ]
+        least = sum((after | at_min).values()) if at_min else None
+        lines.append(_line("the stack", sum(before.values()), sum(after.values()), least))
         if unknown := news["context"]["unknown"]:
             lines.append(f"not counted, since no price is known: {', '.join(unknown)}")
         ResourceLog(news).tell("\n".join(lines))
@@ -39,11 +45,17 @@ class Price(StoredResource, module="gpunode", name="Price"):
         name: str,
         groups: Awaitable[dict[str, float]],
         unknown: Awaitable[list[str]],
+        at_min: Awaitable[dict[str, float]],
+        present: Awaitable[dict[str, float]],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         inputs: PriceInputs = {
             "title": name,
             "usd_per_hour": later(groups),
-            "context": {"unknown": later(unknown)},
+            "context": {
+                "unknown": later(unknown),
+                "at_min": later(at_min),
+                "present": later(present),
+            },
         }
         super().__init__(LIFECYCLE, name, inputs, opts)

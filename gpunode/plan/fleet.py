@@ -10,7 +10,7 @@ from gpunode.plan import models, wireguard
 from gpunode.plan.drafts import assign_ports, drafts_of, refuse_doubles
 from gpunode.plan.environment import Environment
 from gpunode.plan.node import plan_node
-from gpunode.plan.nodes import NodePlan
+from gpunode.plan.nodes import BASE, NodePlan
 from gpunode.plan.renames import follow_renames
 from gpunode.plan.renting import allowed_sources, refuse_clashes
 from gpunode.plan.router import clients, placement, pools
@@ -65,6 +65,29 @@ def engines_by_node(nodes: Iterable[NodePlan]) -> dict[str, list[str]]:
         node.name: [kinds.SERVE.params_of(s)["name"] for s in node.steps if kinds.SERVE.matches(s)]
         for node in nodes
     }
+
+
+def new_steps_at_once(nodes: Iterable[NodePlan]) -> int:
+    """Counts the steps that have never run, and that could all run side by side."""
+    return sum(
+        len(step.after) == 1
+        and step.name not in (BASE, *(node.past.step_names if node.past else ()))
+        for node in nodes
+        if not node.parking.is_wanted
+        for step in node.steps
+    )
+
+
+def _with_pool_prices(nodes: list[NodePlan]) -> list[NodePlan]:
+    """Tells each rental what the pools' parked machines may bill, which the stack's cap counts."""
+    pasts = (node.past for node in nodes if node.is_woken_on_demand)
+    prices = {past.instance: past.prices["running"] for past in pasts if past and past.prices}
+    return [
+        dataclasses.replace(node, rental=node.rental.model_copy(update={"pool_prices": prices}))
+        if node.rental and node.rental.stack_cap and prices
+        else node
+        for node in nodes
+    ]
 
 
 def own_authority(stack: Stack, problems: Problems) -> tuple[str, str] | None:
@@ -122,7 +145,7 @@ def plan_fleet(
     problems.raise_if_any()
     return FleetPlan(
         sorted(stack.clients),
-        nodes,
+        _with_pool_prices(nodes),
         problems.warnings,
         sources,
         cloud_keys(stack, config),

@@ -72,6 +72,7 @@ def _needs(
     has_services = has_caddy or bool(group.agents) or draft.runs_router
     ports = [port for engine in engines for port in _ports(draft, engine.name)]
     ports += [*access.gateway_ports(draft), *access.router_ports(draft)]
+    ports += [draft.watchdog_port] if draft.watchdog_port else []
     sources = download_sources(engines, stack, environment, has_caddy, has_services)
     return HostRequirements(
         **found,

@@ -121,6 +121,11 @@ class NodePlan:
     past: PastNode | None = field(default=None, repr=False)
 
     @property
+    def is_woken_on_demand(self) -> bool:
+        """Whether the router may wake it at any time, which `state: parked` overrules."""
+        return bool(self.scale and not self.parking.is_wanted)
+
+    @property
     def has_a_router(self) -> bool:
         """Whether one is planned here, or has left the plan and runs until an `up` has passed."""
         return self.runs_router or bool(self.past and ROUTER in self.past.step_names)

@@ -49,6 +49,7 @@ class Section(BaseModel):
 
     SHORT_FOR: ClassVar[str | None] = None  # the key that a bare value stands for
     NEVER_BLANK: ClassVar[dict[str, str]] = {}  # more keys like those in `blanks`
+    ELSEWHERE: ClassVar[dict[str, str]] = {}  # keys that people expect here, and where they are
 
     @model_validator(mode="before")
     @classmethod
@@ -61,7 +62,9 @@ class Section(BaseModel):
         values: dict[str, Any] = {}
         for written in sorted(data, key=lambda written: written not in keys):
             key = match(written, keys)
-            if key is None:
+            if key is None and (expected := match(written, cls.ELSEWHERE)):
+                values[str(written)] = BadKey(cls.ELSEWHERE[expected])
+            elif key is None:
                 values[str(written)] = BadKey(f"unknown key; {suggestion(str(written), keys)}")
             elif key in values:
                 values[written] = BadKey(f"{key} is written twice; remove one")

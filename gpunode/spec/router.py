@@ -110,9 +110,12 @@ Clients = Annotated[
 
 
 def _cloud(name: str) -> str:
-    if (provider := provider_named(name)) and provider in registry.CLOUDS:
-        return provider
-    raise ValueError(f"{name!r} is no cloud; {suggestion(name, registry.billing_providers())}")
+    known = [provider for provider, spec in registry.specs().items() if spec.API_KEY]
+    if not (provider := provider_named(name)):
+        raise ValueError(f"{name!r} is no cloud; {suggestion(name, known)}")
+    if provider not in known:
+        raise ValueError(f"{provider} has no key to a whole account; remove it")
+    return provider
 
 
 Cloud = Annotated[Word, AfterValidator(_cloud)]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from gpunode.spec.base import Section
 from gpunode.spec.schedule import Days, Hours, Zone
@@ -14,15 +14,18 @@ Nodes = Annotated[Whole, Field(ge=0)]
 class Window(Section):
     """A time of the week in which the group has another `min`."""
 
+    # Its own check refuses a missing zone, so that it can say what to write.
+    model_config = ConfigDict(json_schema_extra={"required": ["zone"]})
+
     NEVER_BLANK: ClassVar = {"days": "mon-fri", "hours": "08:00-18:00", "min": "1"}
+    ELSEWHERE: ClassVar = {"max": "is set by the group's count, at all times; remove it"}
 
     days: Days = Field("daily", validate_default=True)
     """The days on which it begins, such as `mon-fri`, `fri-mon` or `sat,sun`."""
     hours: Hours = Field("00:00-24:00", validate_default=True)
     """Its start and its end, such as `08:00-18:00`. `22:00-06:00` ends on the next day."""
     zone: Zone = Field(None, validate_default=True)
-    """The time zone, such as `Europe/Berlin` or `UTC`. It must be written. Summer time is
-    followed."""
+    """The time zone, such as `Europe/Berlin` or `UTC`. Summer time is followed."""
     min: Nodes = 1
     """How many nodes run at least during this time."""
 
@@ -31,6 +34,11 @@ class Scale(Section):
     """The router wakes and parks the group's nodes; see [scaling](scaling.md). `{}` is enough."""
 
     NEVER_BLANK: ClassVar = {"min": "0", "down_after": "15m"}
+    # The nearest known key to the first would be `min`, which means the opposite.
+    ELSEWHERE: ClassVar = {
+        "max": "is set by the group's count; write it there",
+        "zone": "belongs in each entry of schedule; move it there",
+    }
 
     min: Nodes = 0
     """How many nodes run even without requests. `count` is the most that run. A cluster counts as

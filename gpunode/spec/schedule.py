@@ -72,7 +72,8 @@ def _time(text: str) -> _Time:
     hour, minute, suffix = int(found[1]), int(found[2] or 0), found[3]
     if minute > 59 or hour * 60 + minute > MINUTES_A_DAY or (suffix and not 1 <= hour <= 12):
         raise ValueError(f"{text!r} is no time of day; write one from 00:00 to 24:00")
-    is_clear = bool(suffix) or found[1].startswith("0") or hour > 12
+    is_in_full = len(found[1]) == 2 and found[2]  # as in 10:00
+    is_clear = bool(suffix or is_in_full) or found[1].startswith("0") or hour > 12
     if suffix:
         hour = hour % 12 + 12 * (suffix == "p")
     return _Time(hour * 60 + minute, bool(suffix), is_clear)

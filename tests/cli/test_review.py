@@ -9,7 +9,7 @@ from gpunode.cli.review import markdown, nodes, others
 from gpunode.cli.review.differences import Addresses, differences
 from gpunode.cli.review.effect import Effect, Verb
 from gpunode.cli.review.preview import Message, Preview
-from gpunode.cli.review.resources import UNKNOWN, Resource
+from gpunode.cli.review.resources import NODE, UNKNOWN, Resource
 from gpunode.cli.review.summary import Review, summarize
 from gpunode.state import notices
 from tests.support.plans import node, params
@@ -139,17 +139,28 @@ def test_a_host_that_has_parked_itself_has_not_drifted():
         assert review.has_drifted != is_parked
 
 
+def test_a_pools_parked_node_is_started_only_for_a_change():
+    context = {"wakes": False, "is_scaled": True, "on_demand": True}
+    host = {"machine": "gpu", "login": {}, "owner": {"node": "gpu"}, "context": context}
+    parked = Resource("Host", "", "same", host, host, {"parked": True})
+    old, new = (serve_step("ollama", {"model": model}) for model in "ab")
+    assert nodes.effects([parked, Resource("Step", "", "same", old, old)], WRITTEN) == []
+    found = nodes.effects([parked, Resource("Step", "", "update", old, new)], WRITTEN)
+    assert [effect.verb for effect in found] == [Verb.STARTED, Verb.CHANGED]
+
+
 def told_of_router(old, new):
     def side(keys):
         usual = {"local_port": 20001, "hold": 600, "cors": [], "clients": {"ann@x.org": {}}}
         return None if keys is None else usual | keys
 
     op = "create" if old is None else "delete" if new is None else "update"
-    ann, own = {"client": "ann@x.org"}, {"client": "_router"}
+    ann, own, chat = {"client": "ann@x.org"}, {"client": "_router"}, {"group": "chat"}
     resources = [
         Resource("Router", "fleet/router", op, side(old), side(new)),
         Resource("ApiKey", "fleet/ann@x.org", "same", ann, ann),
         Resource("ApiKey", "fleet/_router", op.replace("update", "same"), own, own),
+        Resource(NODE.name, "chat-0", "same", None, None, chat, "chat-0", chat, is_component=True),
     ]
     text = markdown.render("dev", summarize(Preview(resources, [], {}, False), None))
     return [line.removeprefix("- ") for line in text.splitlines() if line.startswith("- ")]
@@ -173,6 +184,40 @@ def test_a_clients_first_limits_take_it_off_the_nodes():
         "**Changed:** the limits of `ann@x.org`: `concurrent: unset → 4`, "
         "`expires: unset → 2027-03-01 UTC`",
     ]
+
+
+def test_a_pool_comes_changes_and_goes():
+    scale = {"min": 0, "target": 2, "up_after": 60, "down_after": 900, "schedule": []}
+    nights = {"days": [0, 4, 5, 6], "start": 1320, "end": 360, "zone": "UTC", "min": 1}
+    before, after = ({"scales": {"chat": s}} for s in (scale, scale | {"schedule": [nights]}))
+    assert told_of_router({}, before) == [
+        "**Changed:** the router parks and wakes chat: `min: 0`, `target: 2`, `up_after: 1m`, "
+        "`down_after: 15m`, `schedule: none`",
+        "**Clients must change:** only the router reaches chat: `endpoints.chat`",
+    ]
+    assert told_of_router(before, after) == [
+        "**Changed:** the scale of chat: `schedule: none → fri-mon 22:00-06:00 UTC min 1`"
+    ]
+    assert told_of_router(after, {}) == ["**Changed:** the router no longer parks and wakes chat"]
+
+
+def test_a_budget_is_told_in_the_stack_files_words():
+    inputs = {"node": "gpu", "kind": "limits", "name": "limits", "revision": 1}
+    old, new = (
+        inputs | {"params": params(node(limits={"hours_per_day": hours}), "limits")}
+        for hours in (8, 10)
+    )
+    [effect] = nodes.effects([Resource("Step", "limits", "update", old, new)], WRITTEN)
+    assert effect.details == ("hours_per_day: 8 → 10",)
+
+
+def test_a_pool_is_priced_at_count_and_at_min_whatever_runs():
+    price = {"usd_per_hour": {"chat": 3}, "context": {"unknown": [], "at_min": {"chat": 1.04}}}
+    review = summarize(Preview([Resource("Price", "", "same", price, price)], [], {}, False), None)
+    assert (
+        "No changes. The stack costs **$3.00 an hour** (no change). That is with `chat` at "
+        "`count`; at `scale.min` it costs **$1.04 an hour**."
+    ) in markdown.render("dev", review)
 
 
 def test_a_resume_that_may_lose_a_disk_is_a_headline():

@@ -18,6 +18,7 @@ from gpunode.cli.review.resources import (
     is_another,
 )
 from gpunode.common.params.router import ROUTER_CLIENT
+from gpunode.common.params.serve import ServeParams
 from gpunode.plan.nodes import endpoint_url, gateway_url
 from gpunode.plan.steps import kinds
 from gpunode.state.resources.fleet import NodeOutputs
@@ -34,6 +35,10 @@ class _Access:
         serving = map(kinds.SERVE.params_of, filter(kinds.SERVE.matches, steps))
         self.has_steps = bool(steps)
         self.has_router = any(map(kinds.ROUTER.matches, steps))
+        self.is_scaled = any(
+            kinds.LIMITS.params_of(step).get("is_scaled")
+            for step in filter(kinds.LIMITS.matches, steps)
+        )
         self.engines = {params["name"]: params for params in serving}
         self.gateway = next(
             map(kinds.GATEWAY.params_of, filter(kinds.GATEWAY.matches, steps)), None
@@ -75,6 +80,15 @@ def _moved(what: str, *details: str) -> Effect:
     return Effect(Verb.MOVED, what, details)
 
 
+def _of_models(
+    asked: str, old: Iterable[ServeParams], new: Iterable[ServeParams]
+) -> Iterator[Effect]:
+    were, are = ([model["name"] for p in side for model in p["models"]] for side in (old, new))
+    if gone := [model for model in were if model not in are]:
+        come = ", ".join(model for model in are if model not in were) or "none"
+        yield _moved(f"the model to ask {asked} for", f"{', '.join(gone)} → {come}")
+
+
 def _of_engines(old: _Access, new: _Access) -> Iterator[Effect]:
     added = [name for name in new.engines if name not in old.engines]
     for name, before in old.engines.items():
@@ -88,10 +102,7 @@ def _of_engines(old: _Access, new: _Access) -> Iterator[Effect]:
         elif old.mode == new.mode == "tunnel" and before["port"] != after["port"]:
             ports = f"{before['port']} → {after['port']}"
             yield _moved(f"the port on the node to which tunnels to {name} lead", ports)
-        were, are = ([model["name"] for model in p["models"]] for p in (before, after))
-        if gone := [model for model in were if model not in are]:
-            come = ", ".join(model for model in are if model not in were) or "none"
-            yield _moved(f"the model to ask {name} for", f"{', '.join(gone)} → {come}")
+        yield from _of_models(name, [before], [after])
 
 
 def _of_access(old: _Access, new: _Access) -> Iterator[Effect]:
@@ -125,6 +136,8 @@ def effects(resources: list[AnyResource]) -> Iterator[Effect]:
         yield _moved("the outputs", *moved)
     if old.engines and not new.has_steps:
         yield _moved("its endpoints end", *old.engines)
+    elif new.is_scaled:  # its clients know only the router, and the models' names
+        yield from _of_models("the router", old.engines.values(), new.engines.values())
     elif old.engines or (old.has_router and new.has_router):
         if _has_new_machine(resources):
             yield _moved("the node may get another address, so export the profiles again")

@@ -71,6 +71,11 @@ def _headlines(review: Review) -> Iterator[str]:
     if review.prices:
         before, after = map(sum, zip(*review.prices.values(), strict=True))
         yield f"The stack costs **{dollars(after)} an hour** ({_change(before, after)})."
+    if review.at_min:
+        afterwards = {group: after for group, (_, after) in review.prices.items()}
+        least = dollars(sum((afterwards | review.at_min).values()))
+        pools = _names(sorted(review.at_min))
+        yield f"That is with {pools} at `count`; at `scale.min` it costs **{least} an hour**."
     if review.unpriced:
         yield f"No price is known for {_names(review.unpriced)}."
 

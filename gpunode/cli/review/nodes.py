@@ -17,7 +17,7 @@ from gpunode.cli.review.resources import (
     is_another,
     phase_now,
 )
-from gpunode.state.parking import Event
+from gpunode.state.parking import event_of
 from gpunode.state.resources.condition import MachineCondition
 from gpunode.state.resources.machine import MachineInputs, rental_of
 
@@ -40,8 +40,7 @@ def _keys(machine: Machine | None) -> tuple[str, ...]:
 def _ends_parked(resource: Machine | Host) -> bool:
     if not (new := resource.new):
         return False
-    up = Event.up(new.get("park"), new["context"].get("wakes", True))
-    return phase_now(resource).after(up).is_parked
+    return phase_now(resource).after(event_of(new)).is_parked
 
 
 def _of_parking(resource: Machine | Host, machine: Machine | None) -> Iterator[Effect]:
@@ -119,7 +118,12 @@ def effects(resources: list[AnyResource], addresses: Addresses) -> list[Effect]:
         if any(effect.verb is Verb.REPLACED for effect in own):
             own += [e for e in own_steps.of_leaving_host(its_steps) if e not in found]
     if parks and _ends_parked(parks):
-        if found and is_parked:
+        is_due = any(r.op != "same" for r in (*its_steps, *HOST.all(resources)))
+        if is_parked and is_due and parks.new and parks.new["context"].get("on_demand"):
+            bills = machine and machine.new and rental_of(machine.new).bills
+            verb = Verb.RESUMED if bills else Verb.STARTED
+            own.append(Effect(verb, "the node, to apply its changes; the router parks it again"))
+        elif found and is_parked:
             own.append(Effect(Verb.PARKED, "it stays so, and its steps change at the resume"))
     elif any(effect.verb in (Verb.CREATED, Verb.REPLACED) for effect in own):
         own.append(Effect(Verb.RESTARTED, "everything, since all steps run on the new machine"))

@@ -18,6 +18,7 @@ _SILENT = {
     "Addresses",
     "Claim",
     "Disks",
+    "Ledger",
     "OpenPort",
     "Pin",
     "Price",

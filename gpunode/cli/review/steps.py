@@ -20,11 +20,15 @@ def _readable(step: StepInputs) -> dict[str, object]:
     """Returns the parameters as a user would write them, but for those that `engines` describes."""
     params = without(step["params"], ["models", "install"])
     if kinds.ROUTER.matches(step):  # its table follows from what other lines tell
-        params = without(params, ["clients", "cors", "hold", "replicas"])
+        params = without(params, ["clients", "cors", "hold", "pools", "replicas"])
+    if kinds.BASE.matches(step):
+        params = without(params, ["router_clients"])
     if kinds.LIMITS.matches(step):
         limits = kinds.LIMITS.params_of(step)
         both = {"idle": limits.get("idle"), "max_uptime": limits.get("max_uptime")}
         params |= {name: span(seconds) for name, seconds in both.items() if seconds}
+        params = without(params, ["budget", "is_scaled", "router_port"])
+        params |= {name: f"{most:g}" for name, most in limits.get("budget", {}).items()}
     return params | {"revision": step["revision"], "workers": workers_of(step) or None}
 
 

@@ -24,6 +24,7 @@ class Review:
     nodes: dict[str, list[Effect]] = field(default_factory=dict)  # those that change
     stack: list[Effect] = field(default_factory=list)
     prices: dict[str, tuple[float, float]] = field(default_factory=dict)  # now, and afterwards
+    at_min: dict[str, float] = field(default_factory=dict)  # of the pools, afterwards
     unpriced: list[str] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)  # nodes to which there is no login
     warnings: list[str] = field(default_factory=list)
@@ -101,9 +102,14 @@ def summarize(preview: Preview, judge: Judge) -> Review:
     review.unseen = sorted(set(review.unseen) - gone, key=natural_order)
     for price in PRICE.all(preview.resources):
         before, after = (side["usd_per_hour"] if side else {} for side in (price.old, price.new))
-        groups = sorted({*before, *after})
-        review.prices |= {
-            group: (_price_now(preview, group), after.get(group, 0)) for group in groups
-        }
+        pools, review.at_min = (
+            (side["context"].get("at_min") if side else None) or {}
+            for side in (price.old, price.new)
+        )
+        for group in sorted({*before, *after}):
+            # A pool is priced at its `count`, whichever of its nodes run at the moment.
+            is_a_pool = group in pools and group in review.at_min
+            now = before[group] if is_a_pool else _price_now(preview, group)
+            review.prices[group] = (now, after.get(group, 0))
         review.unpriced += price.new["context"]["unknown"] if price.new else []
     return review

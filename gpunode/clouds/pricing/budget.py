@@ -35,13 +35,17 @@ def expect_within_stack_cap(total: float, cap: float | None) -> None:
 
 
 def _billing(order: Order, connect: Connect) -> dict[str, float]:
-    """Returns what each node of the order's stack bills now, by its token."""
+    """Returns what each node of the order's stack bills now, by its token.
+
+    A pool's machine counts as running, since the router may wake it at any time.
+    """
     prices: dict[str, float] = {}
     places = order.billing_places
     for cloud in {connect(p, at) for p in order.billing_providers for at in places.get(p, [{}])}:
         for instance in cloud.instances():
             if instance.mark and same_stack(token := instance.mark.token, order.token):
-                prices[token] = prices.get(token, 0) + price_of(cloud, instance)
+                price = max(price_of(cloud, instance), order.pool_prices.get(instance.id, 0))
+                prices[token] = prices.get(token, 0) + price
     return prices
 
 

@@ -8,6 +8,7 @@ from gpunode.clouds.errors import CloudError
 from gpunode.clouds.pricing.forecast import Forecast
 from gpunode.node.limits.clock import span
 from gpunode.plan.nodes import NodePlan
+from gpunode.plan.router import wording
 from gpunode.plan.steps import limits
 from gpunode.state.rental import dollars
 
@@ -36,6 +37,10 @@ def cost_summary(nodes: list[NodePlan], forecast: Forecast) -> list[str]:
         if node.parking.has_watchdog and node.group not in groups:
             key = node.rental.machine.NODE_KEY if node.rental else None
             groups[node.group] = limits.describe(node, key.description if key else "", price)
+            if node.scale:
+                count = sum(other.group == node.group for other in nodes)
+                pool = wording.describe(node.group, node.scale, count, bool(node.cluster))
+                groups[node.group] = f"{pool}\n{groups[node.group]}"
         if node.name in forecast.parked:
             how = "" if node.parking.is_wanted else "; gpunode resume wakes it"
             lines.append(f"{node.name}: parked, {limits.parked_bill(price)}{how}")

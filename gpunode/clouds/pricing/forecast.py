@@ -8,6 +8,7 @@ from gpunode.clouds.capabilities import (
     SupportsAvailability,
     SupportsPrices,
     SupportsValidation,
+    price_of,
     why_it_cannot_park,
 )
 from gpunode.clouds.errors import CloudError, InvalidRequest, blaming
@@ -22,7 +23,9 @@ UNKNOWN_TOKEN = "0" * 16  # stands for a stack's in its first preview, when noth
 
 @dataclass
 class Forecast:
-    prices: dict[str, float] = field(default_factory=dict)  # of the nodes whose price is known
+    # Of the nodes whose price is known. A pool's nodes count as running.
+    prices: dict[str, float] = field(default_factory=dict)
+    present: dict[str, float] = field(default_factory=dict)  # of those that have a machine now
     obstacles: dict[str, str] = field(default_factory=dict)  # why a group could not rent now
     choices: dict[str, str] = field(default_factory=dict)  # where the models chose the machine
     warnings: list[str] = field(default_factory=list)
@@ -30,6 +33,11 @@ class Forecast:
     parked: list[str] = field(default_factory=list)  # the nodes that will be
     resumed: dict[str, str] = field(default_factory=dict)  # those that wake, and what that means
     clouds: dict[Cloud, list[Rental]] = field(default_factory=dict)  # those that answered
+
+
+def _is_in_a_pool(rental: Rental) -> bool:
+    """Says whether the router may wake the node at any time, so that it is priced as running."""
+    return rental.parking.is_scaled and not rental.parking.is_wanted
 
 
 def _current(cloud: Cloud, rental: Rental, stack_token: str) -> Instance | None:
@@ -41,8 +49,11 @@ def _next_price(cloud: Cloud, instance: Instance, rental: Rental, result: Foreca
     """Returns what an existing machine will bill after the `up`, and notes what happens to it."""
     parking = rental.parking
     if parking.is_planned and (reason := why_it_cannot_park(cloud, instance)):
-        raise InvalidRequest(f"{reason}; do without parking, and write then: destroy in limits")
+        others = "scale and budgets" if parking.is_scaled or parking.budget else "parking"
+        raise InvalidRequest(f"{reason}; do without {others}, and write then: destroy in limits")
     is_parked = Phase.RUNNING.after(Event.found(instance.is_parked)).after(parking.event).is_parked
+    if in_a_pool := _is_in_a_pool(rental):
+        is_parked = False
     price = 0.0
     if isinstance(cloud, SupportsPrices):
         price = cloud.price_if(instance, rental, is_parked)
@@ -50,12 +61,14 @@ def _next_price(cloud: Cloud, instance: Instance, rental: Rental, result: Foreca
             result.parked_prices[rental.node] = cloud.price_if(instance, rental, is_parked=True)
     if is_parked:
         result.parked.append(rental.node)
-    elif instance.is_parked:
+    elif instance.is_parked and not in_a_pool:
         rate = f" at {dollars(price)} an hour" if rental.has_price else ""
         result.resumed[rental.node] = f"billing resumes{rate}, and it is tested again"
     if expiry.is_near(instance.ends) or (instance.ends and is_parked and not instance.is_parked):
         result.warnings.append(f"{rental.node}: {expiry.notice(cloud, instance.ends)}")
     is_down = instance.state in ("stopped", "broken") and not is_parked
+    if is_down and in_a_pool and instance.is_parked:
+        return price  # the router wakes it, and never replaces it
     if is_down and rental.replaces_if_taken and not rental.machine.disks_outlive_machines():
         result.warnings.append(notices.disk_at_risk(rental.node))
     return price
@@ -99,6 +112,8 @@ def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -
         try:
             with blaming(rental.group):
                 cloud = connect(rental.provider, rental.place)
+                if stack_token and (found := cloud.carrying(rental.token_in(token), 60)):
+                    result.present[rental.node] = sum(price_of(cloud, one) for one in found)
                 if stack_token and (instance := _current(cloud, rental, token)):
                     price = _next_price(cloud, instance, rental, result)
                 else:
@@ -131,7 +146,7 @@ def forecast(rentals: list[Rental], stack_token: str | None, connect: Connect) -
     try:
         budget.expect_within_stack_cap(sum(result.prices.values()), cap)
     except InvalidRequest as error:
-        if rents or result.resumed:
+        if rents or result.resumed or any(r.bills and _is_in_a_pool(r) for r in rentals):
             raise
         result.warnings.append(str(error))
     return result

@@ -80,8 +80,7 @@ def _check_the_way(home: Draft, draft: Draft, problems: Problems) -> None:
 def place(stack: Stack, drafts: list[Draft], problems: Problems) -> None:
     """Marks the draft that runs the router, those that it follows, and those it logs in to."""
     for draft in drafts if stack.router else ():
-        has_budget = bool(draft.group.limits.budget_keys and draft.engine_names)
-        draft.is_followed = has_budget or bool(draft.group.scale)
+        draft.is_followed = bool(draft.group.scale or draft.group.limits.budget_keys)
     name = stack.router.runs_on if stack.router else None
     if not (name and (home := _its_node(name, stack, drafts, problems))):
         return

@@ -47,9 +47,13 @@ def _ssh_place(home: NodePlan, node: NodePlan, facts: HostSummary) -> tuple[str,
 
 def login(home: NodePlan, node: NodePlan, facts: HostSummary) -> dict[str, object] | None:
     """Returns the router's login to a node, without its key, or None if no address would do."""
-    if not (place := _ssh_place(home, node, facts)):
+    if node.scale and node.rental:  # each wake may move it, so the router asks its cloud
+        where = f"{node.first_name}.invalid"
+    elif place := _ssh_place(home, node, facts):
+        where = f"{in_url(place[0])}:{place[1]}"
+    else:
         return None
-    address = f"{facts['inner']['tunnel_user']}@{in_url(place[0])}:{place[1]}"
+    address = f"{facts['inner']['tunnel_user']}@{where}"
     # As for a rented machine, its own key alone is offered.
     found = Login(address=address, host_key=facts["ssh"]["host_key"], is_rented=True)
     return found.model_dump(exclude_defaults=True)

@@ -32,10 +32,17 @@ if TYPE_CHECKING:
 LIMITS: StepKind[LimitsParams, LimitsContext, Secrets] = StepKind(
     "limits",
     title="the limits",
-    revision=2,
+    revision=3,
     late=(Late.CLOUD, Late.CLUSTER_WATCHDOGS),
     leaves_data=False,
-    announced_params=("idle", "max_uptime", "budget", "then", "enforced_by"),
+    announced_params=(
+        "idle",
+        "max_uptime",
+        "hours_per_day",
+        "usd_per_month",
+        "then",
+        "enforced_by",
+    ),
 )
 BASE: StepKind[BaseParams, BaseContext, BaseSecrets] = StepKind(
     "base",

@@ -25,7 +25,7 @@ class Late(enum.Enum):
 
     API_KEYS = enum.auto()  # the secret `api_keys`
     ROUTER_KEYS = enum.auto()  # on the router's node, the keys that the router admits
-    ROUTER_TABLE = enum.auto()  # its code's fingerprint, the replicas, and all keys
+    ROUTER_TABLE = enum.auto()  # its code's fingerprint, the replicas, the pools, and all keys
     COMMITS = enum.auto()  # of the models, from their look-up
     DEVICE = enum.auto()  # the volume's, and its size
     CLOUD = enum.auto()  # where the machine is; the step's resource gets the node a key there

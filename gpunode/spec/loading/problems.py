@@ -32,7 +32,7 @@ _WORDING = {
     "bool_parsing": _BOOLEAN,
     "too_short": "is empty; name at least one",
     "greater_than_equal": "must be {ge} or more",
-    "less_than_equal": "must be {le} or less",
+    "less_than_equal": "must be {le:.15g} or less",
     "value_error": "{error}",
 }
 
