@@ -16,6 +16,7 @@ from gpunode.common.params.limits import (
     counts_use,
 )
 from gpunode.common.params.step import Secrets
+from gpunode.common.spending import FREE
 from gpunode.common.step_errors import StepError, Stopped
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Job
@@ -58,11 +59,9 @@ def _start(job: LimitsJob, folder: Folder, enforced_by: Enforcer) -> None:
         "layout": job.layout.to_json(),
         "life": life,
         "uuid": uuid if uuid in life else "",
+        "prices": job.context.get("prices") or folder.read_settings().get("prices", FREE),
+        "assumed": job.context.get("assumed", []),
     }
-    if prices := job.context.get("prices") or folder.read_settings().get("prices"):
-        settings["prices"] = prices
-    if assumed := job.context.get("assumed"):
-        settings["assumed"] = assumed
     folder.intervals(job.context.get("intervals", []))
     files.write_json(folder.settings, settings)
     service.restart(job, folder)
