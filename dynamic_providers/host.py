@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import pulumi
 
-from dynamic_providers._shared import draining, first_steps, spending
+from dynamic_providers._shared import draining, spending
 from dynamic_providers._shared.handover import Plans
+from dynamic_providers._shared.joining import admission
 from dynamic_providers._shared.lifecycle import Lifecycle
 from dynamic_providers._shared.parked import presence, resuming, waking
 from dynamic_providers._shared.past import first_names
@@ -18,12 +19,10 @@ from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import Spot, this_run
 from gpunode.common.errors import GpunodeError
 from gpunode.common.facts import HostSummary
-from gpunode.common.host import LayoutRecord, Owner
-from gpunode.preflight import gpu_checks
+from gpunode.common.host import Owner
 from gpunode.state import notices
-from gpunode.state.host_requirements import HostRequirements, Load
+from gpunode.state.host_requirements import HostRequirements
 from gpunode.state.login import SECRET_FIELDS, Connection, Login
-from gpunode.state.machine_id import MachineId
 from gpunode.state.parking import Event, Phase, event_of
 from gpunode.state.resources.base import Dump, dump, load
 from gpunode.state.resources.host import (
@@ -38,22 +37,6 @@ from gpunode.state.resources.host import (
 )
 
 Props = TypeVar("Props", bound=HostInputs)
-
-
-def _place(connection: Connection) -> tuple[str, ...]:
-    return (str(connection.host_key), connection.layout["root"])
-
-
-def _login(props: HostInputs) -> Login:
-    return Login(**props["login"], **props["secrets"])
-
-
-def _needs(props: HostInputs) -> HostRequirements:
-    return load(HostRequirements, props["needs"])
-
-
-def _load(props: HostInputs) -> Load:
-    return load(Load, stored) if (stored := props["context"].get("load")) else Load()
 
 
 def _is_scaled(props: HostInputs) -> bool:
@@ -107,108 +90,6 @@ def _was_resumed(olds: HostProperties | None, news: HostInputs) -> bool:
     return olds is not None and generation_of(olds) != generation_of(news)
 
 
-def _expect_fit(olds: HostProperties, news: HostInputs) -> None:
-    """Holds the models against the stored facts, so that a preview refuses one without a login."""
-    is_same_host = (olds["machine"], olds["login"]) == (news["machine"], news["login"])
-    before, now = _needs(olds), _needs(news)
-    are_fresh = is_same_host and before.gpu and before.where_to_look == now.where_to_look
-    if not (are_fresh and olds["facts"]):
-        return
-    for verdict in gpu_checks.models_fit(_load(news), olds["facts"]):
-        if verdict.level == "fail":
-            raise GpunodeError(f"the preflight fails: fit: {verdict}")
-        if verdict.level == "warn":
-            ResourceLog(news).warn(f"fit: {verdict}")
-
-
-def _limit_all_the_same(news: HostInputs, connection: Connection, row: ResourceLog) -> None:
-    """Starts the watchdog of a machine that has failed the preflight and goes on billing."""
-    if not (step := news["context"].get("limits")):
-        return
-    try:
-        first_steps.start_watchdog(step, connection, MachineId(news["machine"]), news)
-    except GpunodeError as error:
-        row.warn(f"its limits could not be set up: {error}")
-    else:
-        row.tell(f"{news['title']}: its limits hold all the same")
-
-
-def _release(connection: Connection, row: ResourceLog, patience: float) -> None:
-    from gpunode.remote import pool
-
-    def release() -> list[str]:
-        draining.owned_host(connection, row)
-        return pool.client(connection).release()
-
-    for warning in pool.retry_ssh(release, connection, patience, row.progress):
-        row.warn_untitled(f"{connection.owner['node']}: {warning}")
-
-
-def _pass_preflight(
-    news: HostInputs, login: Login, layout: LayoutRecord | None, row: ResourceLog
-) -> tuple[Connection, HostSummary]:
-    """Examines the host. A rented one that fails is deleted, unless it may hold data."""
-    from gpunode.remote import examine, pool
-
-    run, context = this_run(), news["context"]
-
-    def look() -> examine.Report:
-        return examine.examine(
-            login,
-            _needs(news),
-            news["owner"],
-            layout,
-            load=_load(news),
-            boot_seconds=context["boot"],
-            is_node=lambda name: name in run.engines,
-            progress=row.progress,
-        )
-
-    try:
-        patience = run.patience(news["machine"], login, context.get("ssh"))
-        report = pool.retry_ssh(look, login, patience, row.progress)
-    except GpunodeError as error:
-        if is_in_a_cloud(news) and MachineId(news["machine"]) in run.new_machines:
-            raise first_steps.discard(news, error) from None
-        raise
-    for finding in report.findings:
-        if finding.level == "warn":
-            row.warn(str(finding))
-    if failures := [str(finding) for finding in report.findings if finding.level == "fail"]:
-        failure = GpunodeError("the preflight fails: " + "\n  and ".join(failures))
-        if is_in_a_cloud(news) and not first_steps.holds_data(report.connection):
-            raise first_steps.discard(news, failure)
-        _limit_all_the_same(news, report.connection, row)
-        raise failure
-    return report.connection.model_copy(update={"is_new": False}), report.summary
-
-
-def _admit(olds: HostProperties | None, news: HostInputs) -> HostOutputs:
-    """Runs the preflight, claims the host, and releases the one that the node had before."""
-    from gpunode.remote import pool
-
-    row, login, layout, before = ResourceLog(news), _login(news), None, None
-    if olds and olds["connection"]:
-        before, is_same = load(Connection, olds["connection"]), olds["machine"] == news["machine"]
-        pins = {"jump_keys": before.jump_keys, "is_new": login.is_new and not is_same}
-        if is_same:
-            pins["host_key"] = before.host_key
-        layout = before.layout if is_same and before.sudo == login.sudo else None
-        login = login.model_copy(update=pins)
-    connection, facts = _pass_preflight(news, login, layout, row)
-    node = connection.owner["node"]
-    first = this_run().claimed_hosts.setdefault((facts["hostname"], *_place(connection)), node)
-    if first != node:
-        raise GpunodeError(f"the host is already the node {first}; remove one of the two")
-    if before and not before.is_rented and _place(before) != _place(connection):
-        try:
-            _release(before, row, patience=0)
-        except GpunodeError as error:
-            row.warn(f"its former host may still run our services: {error}")
-    pool.client(connection).claim()
-    return {"connection": dump(connection, exclude_defaults=True), "facts": facts, "problem": ""}
-
-
 def _is_silent(problem: str) -> bool:
     return notices.NO_ANSWER in problem or notices.NO_CONNECTION in problem
 
@@ -217,7 +98,11 @@ def _examined(olds: HostProperties) -> HostProperties:
     """Logs in, and returns the host with what a refresh renews."""
     from gpunode.remote import examine, forwarding, pool
 
-    connection, needs, row = load(Connection, olds["connection"]), _needs(olds), ResourceLog(olds)
+    connection, needs, row = (
+        load(Connection, olds["connection"]),
+        admission.needs_of(olds),
+        ResourceLog(olds),
+    )
     facts = olds["facts"]
     if needs.gpu or needs.in_cluster:
         facts = {**facts, **examine.hardware(connection, needs)}
@@ -238,6 +123,10 @@ def _catch_up(news: HostInputs, outputs: HostOutputs) -> None:
     this_run().resumed.add(news["owner"]["node"])
 
 
+def _stored(news: HostInputs, outputs: HostOutputs, is_parked: bool) -> HostProperties:
+    return {**news, **outputs, "parked": is_parked, "pending": None, "failure": None}
+
+
 def _unvisited(olds: HostProperties | None, news: HostInputs, is_parked: bool) -> HostProperties:
     """Stores a rented host's new inputs without a login."""
     known = olds if olds and olds["machine"] == news["machine"] else no_host()
@@ -246,7 +135,7 @@ def _unvisited(olds: HostProperties | None, news: HostInputs, is_parked: bool) -
         "facts": known["facts"],
         "problem": "",
     }
-    return {**news, **outputs, "parked": is_parked}
+    return _stored(news, outputs, is_parked)
 
 
 def _deferred(olds: HostProperties | None, news: HostInputs, is_edited: bool) -> HostProperties:
@@ -273,8 +162,10 @@ def _update_owned(olds: HostProperties | None, news: HostInputs) -> HostProperti
     from gpunode.remote import pool
 
     phase, event = Phase.of(olds) if olds else Phase.RUNNING, event_of(news)
-    with draining.with_its_cluster(event is Event.HOLD and bool(_needs(news).in_cluster)):
-        outputs = _admit(olds, news)
+    with draining.with_its_cluster(
+        event is Event.HOLD and bool(admission.needs_of(news).in_cluster)
+    ):
+        outputs = admission.admit(olds, news)
         node = pool.client(connection := load(Connection, outputs["connection"]))
         was_parked = node.is_parked()
         if event is Event.HOLD and not was_parked:
@@ -289,7 +180,7 @@ def _update_owned(olds: HostProperties | None, news: HostInputs) -> HostProperti
             node.park()
     elif was_parked or _was_resumed(olds, news):
         _catch_up(news, outputs)
-    return {**news, **outputs, "parked": is_parked}
+    return _stored(news, outputs, is_parked)
 
 
 class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
@@ -349,7 +240,7 @@ class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
             if is_left or olds.get("failure") or (can_run and olds.get("pending")):
                 changed.append("pending")
         if is_declared:
-            _expect_fit(olds, news)
+            admission.expect_fit(olds, news)
             self._note(olds, news, changed)
             if changed and is_in_a_cloud(news):
                 waking.announce(news["owner"]["node"], news)
@@ -375,16 +266,19 @@ class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
         is_edited = not olds or bool(self._edits(olds, news))
         if news.get("park") or not news["machine"]:  # its Machine has parked it, or rented none
             return _deferred(olds, news, is_edited)
-        spot, was_waiting = _spot(news, _login(news)), bool(olds and olds.get("pending"))
+        spot, was_waiting = (
+            _spot(news, admission.login_of(news)),
+            bool(olds and olds.get("pending")),
+        )
         has_work = not olds or self._work(olds, news) or was_waiting or _leaving_steps(news)
         if _is_scaled(news) and not has_work:
             return _unvisited(olds, news, presence.present(spot).state == "parked")
         if not (addresses := waking.reach([spot], news)):
             return _deferred(olds, news, is_edited)
-        outputs = _admit(olds, _at(news, addresses[spot.node]))
+        outputs = admission.admit(olds, _at(news, addresses[spot.node]))
         if was_waiting or _was_resumed(olds, news):
             _catch_up(news, outputs)
-        return {**news, **outputs, "parked": False}
+        return _stored(news, outputs, is_parked=False)
 
     def read(self, olds: HostProperties) -> HostProperties:
         if not olds["connection"]:
@@ -415,7 +309,7 @@ class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
         connection = load(Connection, olds["connection"])
         if not connection.is_rented:
             patience = this_run().patience(olds["machine"], connection, olds["context"].get("ssh"))
-            _release(connection, ResourceLog(olds), patience)
+            admission.release(connection, ResourceLog(olds), patience)
 
 
 LIFECYCLE = HostLifecycle()

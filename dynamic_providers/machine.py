@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast
 
 import pulumi
 
-from dynamic_providers._shared import cloud, draining, first_steps, spending
+from dynamic_providers._shared import cloud, draining, spending
+from dynamic_providers._shared.joining import first_steps
 from dynamic_providers._shared.parked import waking
 from dynamic_providers._shared.resource import StoredResource, later, secret
 from dynamic_providers._shared.resource_log import ResourceLog
@@ -29,6 +30,7 @@ from gpunode.state.resources.base import dump
 from gpunode.state.resources.condition import PARKED, RUNNING, MachineCondition
 from gpunode.state.resources.machine import (
     Guard,
+    MachineContext,
     MachineInputs,
     MachineOutputs,
     MachineProperties,
@@ -126,6 +128,7 @@ def _running(news: MachineInputs, rented: renting.Rented, generation: int) -> Ma
         "machine_id": machine_id,
         "generation": generation,
         "usd_per_hour": 0,
+        "prices": None,
         "device": rented.device,
         "parked": False,
     }
@@ -258,12 +261,11 @@ def _as_found(props: MachineProperties, instance: Instance) -> MachineProperties
         # A pool's route is in the router's table, and its port may lag behind the start.
         if way.route == props["route"] or not _is_scaled(props):
             props = props | {"route": way.route, "address": way.address}
-    if instance.is_parked != Phase.of(props).is_parked:
-        if instance.is_parked and not _is_scaled(props):
-            text = f"it is {instance.status}, so the node is parked"
-            ResourceLog(props).tell(f"{props['title']}: {text}")
-        props = props | {"parked": instance.is_parked}
-    return _priced(props, instance)
+    if instance.is_parked == Phase.of(props).is_parked:
+        return props if props.get("prices") else _priced(props, instance)
+    if instance.is_parked and not _is_scaled(props):
+        ResourceLog(props).tell(f"{props['title']}: it is {instance.status}, so the node is parked")
+    return _priced(props | {"parked": instance.is_parked}, instance)
 
 
 class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties]):
@@ -275,7 +277,8 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
         super().check(olds, news)
         rental = rental_of(news)
         budget, may_rent = rental.parking.budget, rental.parking.intent.may_rent
-        if not (olds and budget and may_rent and self.replacements(olds, news)):
+        is_asked_for = (news.get("lifecycle"), news["title"]) in this_run().replaced
+        if not (budget and may_rent and (is_asked_for or (olds and self.replacements(olds, news)))):
             return
         if reason := spending.refusal(news, rental.first_name, budget, is_replaced=True):
             raise CloudError(f"the old machine is kept, since {reason}")
@@ -410,11 +413,11 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
                 "rental": dump(rental),
                 "allow_from": allow_from,
                 "obstacle": later(obstacle),
-                **rental.parking.context,
                 "guard": guard,
                 "way_out": way_out,
             },
         }
+        inputs["context"].update(cast(MachineContext, rental.parking.context))
         if parts:
             inputs["attached"] = {
                 role: later(id_) for role, id_ in parts.attached.items() if id_ is not None

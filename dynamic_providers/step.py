@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import pulumi
 
@@ -10,14 +10,12 @@ from dynamic_providers._pulumi.values import is_unknown
 from dynamic_providers._shared import draining, planned
 from dynamic_providers._shared.handover import Plans
 from dynamic_providers._shared.lifecycle import Lifecycle
-from dynamic_providers._shared.parked import presence, waking
+from dynamic_providers._shared.parked import pending, presence, step_nodes, waking
 from dynamic_providers._shared.resource import StoredResource, later, secret
 from dynamic_providers._shared.resource_log import ResourceLog
-from dynamic_providers._shared.run_state import Rollout, Spot, this_run
-from gpunode.common import files
+from dynamic_providers._shared.run_state import Rollout, this_run
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params.changes import affecting_engine, affecting_service
-from gpunode.common.params.step import Secrets, renewable_removed
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import Late, StepPlan
 from gpunode.remote.errors import NodeError, NoLogin
@@ -25,7 +23,6 @@ from gpunode.state.login import Connection
 from gpunode.state.resources.base import Dump, load
 from gpunode.state.resources.condition import IN_PLACE
 from gpunode.state.resources.step import (
-    NodeContext,
     StepContext,
     StepInputs,
     StepProperties,
@@ -40,8 +37,6 @@ if TYPE_CHECKING:
     from gpunode.remote.cluster import Rank
 
 _RENTED_PATIENCE = 10  # seconds; the machine may be on its way out too
-
-Props = TypeVar("Props", bound=StepInputs)
 
 
 @contextlib.contextmanager
@@ -79,43 +74,6 @@ def patience_of(props: StepInputs) -> float:
     """Returns how many seconds to wait for a login."""
     written = props["context"].get("ssh")
     return this_run().patience(machine_of(props).name, connection_of(props), written)
-
-
-def _spots(props: StepInputs) -> list[Spot]:
-    """Returns the step's node and then its workers, but none that has never had a machine."""
-    nodes = [(props["node"], machine_of(props), props["connection"])]
-    for node, worker in workers_of(props).items():
-        nodes.append((node, machine_of(worker), props["worker_connections"][node]))
-    context = cast(NodeContext, props["context"])
-    return [
-        Spot(node, machine.name, load(Connection, stored), context)
-        for node, machine, stored in nodes
-        if stored
-    ]
-
-
-def _at(props: Props, addresses: Mapping[str, str]) -> Props:
-    """Returns the step with other addresses for some of its nodes."""
-
-    def moved(node: str, stored: Dump[Connection]) -> object:
-        return {**stored, "address": addresses[node]} if node in addresses else stored
-
-    changed = {"connection": moved(props["node"], props["connection"])}
-    if workers := props.get("worker_connections"):
-        changed["worker_connections"] = {node: moved(node, one) for node, one in workers.items()}
-    return cast(Props, {**props, **changed})
-
-
-def _followed(props: Props) -> Props:
-    return _at(props, {spot.node: presence.present(spot).address for spot in _spots(props)})
-
-
-def _reached(news: StepInputs) -> StepInputs | None:
-    """Returns the step with its nodes' present addresses, or None if it has to wait for them."""
-    if news.get("parked") or len(spots := _spots(news)) <= len(workers_of(news)):
-        return None
-    addresses = waking.reach(spots, news)
-    return None if addresses is None else _at(news, addresses)
 
 
 def _run(props: StepInputs, action: str) -> Mapping[str, object]:
@@ -183,81 +141,6 @@ def _engines(props: StepInputs) -> object:
     return props["revision"], affecting_engine(props["params"]), theirs
 
 
-def _lasting(secrets: Secrets) -> Secrets:
-    """Drops the secrets whose change is no reason to run the step again."""
-    return secrets if is_unknown(secrets) else renewable_removed(secrets)
-
-
-def _fingerprint(props: StepInputs) -> str:
-    """Sums up all that a run of the step would leave on its nodes."""
-    compared = [props.get(key) for key in ("node", "machine", "revision", "params", "workers")]
-    return files.fingerprint([compared, _lasting(props["secrets"]), props["context"].get("drain")])
-
-
-def _applied(olds: StepProperties) -> str | None:
-    """Returns the fingerprint of the step as it last ran, if it ever has."""
-    return olds.get("applied") if is_pending(olds) else _fingerprint(olds)
-
-
-def _done(news: StepInputs, result: Mapping[str, object]) -> StepProperties:
-    return {**news, "result": result, "pending": False}
-
-
-def _deferred(olds: StepProperties | None, news: StepInputs) -> StepProperties:
-    """Stores a step that cannot run now. Drift is dropped, since a later refresh finds it again."""
-    applied, wanted = _applied(olds) if olds else None, _fingerprint(news)
-    stored = _done(news, olds["result"] if olds else {})
-    if applied == wanted:
-        return stored
-    failure = waking.failure(news["node"], not olds or _fingerprint(olds) != wanted)
-    return stored | {"pending": True, "applied": applied, "failure": failure}
-
-
-def _is_resumed(props: StepInputs) -> bool:
-    return not this_run().resumed.isdisjoint([props["node"], *workers_of(props)])
-
-
-def _is_taken_back(olds: StepProperties, news: StepInputs) -> bool:
-    """Says whether a pending change has been undone, so that nothing is left to apply."""
-    return is_pending(olds) and _applied(olds) == _fingerprint(news) and not _is_resumed(news)
-
-
-def _is_known(value: object) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_is_known, value.values() if isinstance(value, dict) else value))
-    return not is_unknown(value)
-
-
-def _other_connections(olds: StepInputs, news: StepInputs) -> list[str]:
-    """Names the connections that differ in more than an address which the cloud has changed."""
-
-    def lasting(stored: Mapping[str, object]) -> object:
-        return presence.without_address(stored, news["context"])
-
-    changed = []
-    # These are unknown whenever the Host is updated. `machine` says if that means another one.
-    if not is_unknown(own := news["connection"]) and lasting(olds["connection"]) != lasting(own):
-        changed.append("connection")
-    if not is_unknown(news.get("worker_connections")):
-        before, after = (
-            {node: lasting(one) for node, one in props.get("worker_connections", {}).items()}
-            for props in (olds, news)
-        )
-        changed += ["worker_connections"] if before != after else []
-    return changed
-
-
-def _is_left_for_the_resume(olds: StepInputs) -> bool:
-    """Says whether the rented node of a step that leaves is parked."""
-    run, node = this_run(), olds["node"]
-    if node in run.left_parked:
-        return True
-    is_parked = presence.present(_spots(olds)[0]).state == "parked"
-    if is_parked and node in run.stored_steps:  # it stays, and its Host has recorded nothing
-        raise GpunodeError(waking.NEEDS_A_REFRESH)
-    return is_parked
-
-
 def _remove(olds: StepInputs) -> None:
     if not connection_of(olds).is_rented:
         _run(olds, "remove")
@@ -275,16 +158,16 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
 
     def changes(self, olds: StepProperties, news: StepInputs) -> list[str]:
         changed = super().changes(olds, news)
-        if _lasting(olds["secrets"]) != _lasting(news["secrets"]):
+        if pending.lasting(olds["secrets"]) != pending.lasting(news["secrets"]):
             changed.append("secrets")
-        changed += _other_connections(olds, news)
+        changed += step_nodes.other_connections(olds, news)
         # A node that leaves is drained for as long as the state and its own record say.
         if olds["context"].get("drain") != news["context"].get("drain"):
             changed.append("context")
         can_run = news.get("parked") is not True and news.get("machine") != ""
-        if olds.get("failure") or (can_run and (is_pending(olds) or _is_resumed(news))):
+        if olds.get("failure") or (can_run and (is_pending(olds) or pending.is_resumed(news))):
             changed.append("pending")
-        if changed and not (is_pending(olds) and _is_known(news) and _is_taken_back(olds, news)):
+        if changed and not pending.is_taken_back(olds, news):
             waking.announce(news["node"], news)
         return changed
 
@@ -300,23 +183,23 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
         return _run(news, "apply")
 
     def create(self, news: StepInputs) -> StepProperties:
-        if not (present := _reached(news)):
-            return _deferred(None, news)
-        return _done(
+        if not (present := step_nodes.reached(news)):
+            return pending.deferred(None, news)
+        return pending.done(
             news, _switch_together(present, []) if is_cluster(news) else self.apply(present)
         )
 
     def update(self, olds: StepProperties, news: StepInputs) -> StepProperties:
-        if _is_taken_back(olds, news) or not (present := _reached(news)):
-            return _deferred(olds, news)
+        if pending.is_taken_back(olds, news) or not (present := step_nodes.reached(news)):
+            return pending.deferred(olds, news)
         if is_cluster(olds) or is_cluster(news):
-            return _done(news, self._update_cluster(_followed(olds), present))
-        return _done(news, self._update_node(olds, present))
+            return pending.done(news, self._update_cluster(step_nodes.followed(olds), present))
+        return pending.done(news, self._update_node(olds, present))
 
     def _update_node(self, olds: StepProperties, news: StepInputs) -> Mapping[str, object]:
         takes_turns = news["context"].get("rollout") == "one_at_a_time"
         # On a new machine it is a first install, and a node that was just resumed serves nobody.
-        is_unused = machine_of(olds) != machine_of(news) or _is_resumed(news)
+        is_unused = machine_of(olds) != machine_of(news) or pending.is_resumed(news)
         if not takes_turns or is_unused or (_serves_the_same(olds, news) and not is_pending(olds)):
             return self.apply(news)
         from gpunode.remote import pool
@@ -329,7 +212,7 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
 
     def _update_cluster(self, olds: StepProperties, news: StepInputs) -> Mapping[str, object]:
         """Switches all ranks together, unless the change concerns only the head's proxy."""
-        is_undisturbed = not (is_pending(olds) or _is_resumed(news)) and (
+        is_undisturbed = not (is_pending(olds) or pending.is_resumed(news)) and (
             (olds["machine"], olds["condition"]) == (news["machine"], news["condition"])
         )
         if not is_undisturbed or _engines(olds) != _engines(news):
@@ -348,11 +231,11 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
 
         if is_pending(olds) or not olds["connection"]:
             return None
-        spots = _spots(olds)
+        spots = step_nodes.spots(olds)
         seen = {spot.node: presence.at_refresh(spot) for spot in spots}
         if any(sight.state in ("parked", "changing") for sight in seen.values()):
             return None
-        olds = _at(olds, {node: sight.address for node, sight in seen.items()})
+        olds = step_nodes.at(olds, {node: sight.address for node, sight in seen.items()})
         try:
             drift = steps.check(connection_of(olds), request_of(olds))
         except NoLogin:
@@ -361,7 +244,7 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
             with contextlib.suppress(NoLogin):
                 drift += [f"on {rank.node}: {t}" for t in steps.check(rank.connection, rank.step)]
         # This comes last, since the node may have begun to park during the check.
-        return drift if not drift or all(map(presence.is_steady, _spots(olds))) else None
+        return drift if not drift or all(map(presence.is_steady, step_nodes.spots(olds))) else None
 
     def read(self, olds: StepProperties) -> StepProperties:
         if (drift := self.drift(olds)) is None:
@@ -379,12 +262,12 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
         is_rented = connection_of(olds).is_rented
         if is_rented and (node, olds["name"]) in run.removed_steps:
             return
-        if is_rented and _is_left_for_the_resume(olds):
+        if is_rented and step_nodes.is_left_for_the_resume(olds):
             ResourceLog(olds).warn("the node is parked, so this is undone at its resume")
             return
         if is_rented:
             latest = run.awake.get(machine_of(olds).name, olds["connection"])
-            olds = _followed(olds | {"connection": latest})
+            olds = step_nodes.followed(olds | {"connection": latest})
         # The gateway or the VPN of a node that leaves may go before its engines do.
         if is_used_by_clients and not is_rented and node not in run.engines:
             draining.owned_host(connection_of(olds), ResourceLog(olds))

@@ -1,5 +1,6 @@
 import pytest
 
+from dynamic_providers import step
 from dynamic_providers._shared.errors import Error
 from gpunode.remote import pool
 from gpunode.state.login import Connection
@@ -93,3 +94,15 @@ def test_a_parked_rented_node_needs_no_login(lab):
     assert (stored["parked"], stored["connection"], stored["facts"]) == (True, {}, {})
     lab.new_run()
     lab.delete(HOST)
+
+
+def test_a_host_that_the_refresh_found_silent_is_not_waited_for(lab, used):
+    for props in lab.state.values():
+        props["connection"] = props["connection"] | {"local_folder": None, "address": "127.0.0.1:1"}
+    assert lab.refresh(HOST)["problem"]
+    lab.write({"db": {"run": "echo edited"}})
+    assert lab.up(lab.host()) == "same"
+    assert step.patience_of(lab.step("db")) == 1
+    assert step.patience_of(lab.step("db") | {"context": {"ssh": 90}}) == 90
+    with pytest.raises(Error, match="check that it is on"):
+        lab.up(lab.step("db"))

@@ -6,6 +6,8 @@ from dynamic_providers._shared import stack_config
 from dynamic_providers._shared.errors import Error
 from dynamic_providers._shared.run_state import this_run
 from gpunode.plan.steps import kinds
+from gpunode.remote import pool
+from gpunode.state.login import Connection
 from tests.support.plans import plan
 
 STEP = "g-0: step.db"
@@ -95,6 +97,7 @@ def test_a_step_that_left_a_parked_rented_node_goes_at_the_resume(lab, log, said
     lab.up(lab.step("db"))
     lab.state[STEP]["connection"] = lab.state[STEP]["connection"] | {"is_rented": True}
     lab.write(secrets={"word": "hidden"})
+    lab.up(lab.host(park=True))
     lab.delete(STEP)
     assert said[-1].endswith("undone at its resume") and not log.read_text()
     lab.up(lab.host())
@@ -144,3 +147,28 @@ def test_a_rollout_stops_at_the_first_node_that_fails(made, script, log):
     with pytest.raises(Error, match="left as it is"):
         in_turn(f"echo second >>{log}")
     assert log.read_text().split() == ["ran"]
+
+
+def test_a_change_that_is_taken_back_while_the_node_is_parked_leaves_nothing_pending(made, script):
+    made.up(made.host(park=True))
+    assert made.up(made.step("db")) == "same" and not made.state[STEP]["pending"]
+    for run, is_pending in (("true", True), (script["run"], False)):
+        made.write({"db": script | {"run": run}})
+        made.up(made.host(park=True))
+        assert made.up(made.step("db")) == "update" and made.state[STEP]["pending"] is is_pending
+
+
+def test_a_parked_step_of_the_first_release_runs_when_its_node_does(made, log, script):
+    made.write({"db": script | {"run": f"echo edited >>{log}"}})
+    made.state[STEP] = made.step("db") | {"parked": True, "result": {}}
+    assert made.up(made.step("db")) == "update" and log.read_text().split() == ["ran", "edited"]
+
+
+def test_what_a_parked_host_lacks_is_no_drift(lab, tmp_path, said):
+    mark = tmp_path / "mark"
+    lab.write({"db": {"run": f"touch {mark}", "check": f"test -e {mark}"}})
+    lab.up(lab.host())
+    lab.up(lab.step("db"))
+    pool.client(Connection(**lab.state[STEP]["connection"])).park()
+    mark.unlink()
+    assert lab.refresh(STEP)["condition"] == "in place" and not any("drift" in s for s in said)

@@ -2,15 +2,31 @@ import itertools
 
 import pytest
 
-from gpunode.state.parking import Event, Intent, Parking, Phase, Policy, resume_variables, sighting
+from gpunode.state.parking import (
+    Event,
+    Intent,
+    Parking,
+    Phase,
+    Policy,
+    event_of,
+    resume_variables,
+    sighting,
+)
 
 RUNNING, PARKED, HELD, ESCAPED = Phase.RUNNING, Phase.PARKED, Phase.HELD, Phase.ESCAPED
-EVENTS = (Event.HOLD, Event.WAKE, Event.PASS_OVER, Event.FOUND_PARKED, Event.FOUND_RUNNING)
+EVENTS = (
+    Event.HOLD,
+    Event.WAKE,
+    Event.PASS_OVER,
+    Event.FOUND_PARKED,
+    Event.FOUND_RUNNING,
+    Event.LEAVE,
+)
 TABLE = {
-    RUNNING: (HELD, RUNNING, RUNNING, PARKED, RUNNING),
-    PARKED: (HELD, RUNNING, PARKED, PARKED, RUNNING),
-    HELD: (HELD, RUNNING, RUNNING, HELD, ESCAPED),
-    ESCAPED: (HELD, RUNNING, RUNNING, HELD, ESCAPED),
+    RUNNING: (HELD, RUNNING, RUNNING, PARKED, RUNNING, RUNNING),
+    PARKED: (HELD, RUNNING, PARKED, PARKED, RUNNING, PARKED),
+    HELD: (HELD, RUNNING, RUNNING, HELD, ESCAPED, PARKED),
+    ESCAPED: (HELD, RUNNING, RUNNING, HELD, ESCAPED, RUNNING),
 }
 
 
@@ -19,9 +35,14 @@ def test_each_event_leads_from_each_phase_to_one_other(phase, event):
     assert phase.after(event) is TABLE[phase][EVENTS.index(event)]
 
 
-def test_only_a_running_node_that_is_passed_over_needs_a_look():
+def test_only_an_up_that_leaves_the_node_as_it_is_needs_a_look():
     pairs = itertools.product(Phase, Event)
-    assert [(p, e) for p, e in pairs if p.must_look(e)] == [(RUNNING, Event.PASS_OVER)]
+    left = {
+        (RUNNING, Event.PASS_OVER),
+        (PARKED, Event.PASS_OVER),
+        *((p, Event.LEAVE) for p in Phase),
+    }
+    assert {(p, e) for p, e in pairs if p.must_look(e)} == left
 
 
 @pytest.mark.parametrize(
@@ -59,6 +80,22 @@ def test_a_runs_intent_follows_from_the_policy(is_wanted, is_manual, resumed, in
     policy = Policy(is_wanted=is_wanted, is_manual=is_manual)
     assert policy.intent_for("a", resume_variables(resumed)) == intent
     assert policy.with_intent(intent).event is event
+
+
+@pytest.mark.parametrize(
+    ("is_wanted", "resumed", "on_demand", "event"),
+    [
+        (False, [], True, Event.LEAVE),
+        (False, ["a"], True, Event.WAKE),
+        (False, ["b"], False, Event.LEAVE),
+        (True, [], False, Event.HOLD),
+    ],
+)
+def test_a_pools_node_is_started_only_on_demand(is_wanted, resumed, on_demand, event):
+    policy = Policy(is_wanted=is_wanted, is_scaled=True)
+    parking = policy.with_intent(policy.intent_for("a", resume_variables(resumed)))
+    assert (parking.on_demand, parking.event) == (on_demand, event)
+    assert event_of({"park": is_wanted, "context": parking.context}) is event
 
 
 def test_policy_and_intent_are_stored_side_by_side():

@@ -5,8 +5,8 @@ A router, a watchdog and `gpunode resume` park and start nodes without a word to
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
 
+from dynamic_providers._pulumi.values import is_unknown
 from dynamic_providers._shared import cloud
 from dynamic_providers._shared.run_state import Sight, Spot, this_run
 from gpunode.clouds import pace
@@ -97,8 +97,8 @@ def is_steady(spot: Spot) -> bool:
     return True
 
 
-def without_address(login: Mapping[str, Any], context: Mapping[str, object]) -> dict[str, Any]:
+def without_address(login: Mapping[str, object], context: Mapping[str, object]) -> object:
     """Drops the address from a login if the cloud may give the machine another at any start."""
-    return {
-        key: value for key, value in login.items() if key != "address" or not context.get("route")
-    }
+    if is_unknown(login) or not context.get("route"):
+        return login
+    return {key: value for key, value in login.items() if key != "address"}
