@@ -136,13 +136,17 @@ class _Reporter:
         lives = {
             m: life for m, life in account.lives.items() if (life.end or self.now) > self.since
         }
-        charged = [self._charged(machine, life) for machine, life in lives.items() if life.bills]
+        charged = [
+            self._charged(machine, life)
+            for machine, life in lives.items()
+            if life.provider and life.bills
+        ]
         told = [usd for usd in charged if usd is not None]
         budgets, until = _budgets(account, node.parking.budget if node else {}, self.now)
         self.notes += _doubts(account, sums, self.since)
         is_priced = not total.unpriced
         if not is_priced:
-            self.notes.append(f"no price is known for {account.name}; write its usd_per_hour")
+            self.notes.append(f"no price is known for some or all of {account.name}'s hours")
         elif total.parked and any(_parks_unpriced(life) for life in lives.values()):
             self.notes.append(f"what {account.name} bills while it is parked is not known")
         row: NodeRow = {

@@ -186,7 +186,8 @@ class Witnesses:
                     self._see_machine(node, account, cloud, instance, known)
                 else:
                     account.end(known.seen)
-                    self.found[node.first_name] = "gone"
+                    is_waiting = node.phase.is_held and not node.instance
+                    self.found[node.first_name] = "parked" if is_waiting else "gone"
                 with self.asking(f"the billing of {node.name}"):
                     _add_charges(cloud, account, known)
         elif node.login:
@@ -234,27 +235,34 @@ class Witnesses:
         from gpunode.remote import pool
 
         account, now = self.record.account(node.first_name, node.name, node.group), time.time()
-        start, policy = (
-            min(node.created or now, now),
-            _limits_in_force(node, account) or node.parking,
-        )
-        account.add_life(OWN_HOST, Life(start=start, seen=now, prices=spending.FREE, policy=policy))
+        life = Life(start=min(node.created or now, now), seen=now, prices=spending.FREE)
+        life.policy = _limits_in_force(node, account) or node.parking
+        # A program may rent a machine itself, and say what that costs.
+        price = node.host["context"].get("usd_per_hour", 0) if node.host else 0
+        if price or login.is_rented:
+            life.bills, life.prices = True, {"running": price, "parked": price} if price else None
+        account.add_life(OWN_HOST, life)
         account.end(now, but=OWN_HOST)
         with self.asking(node.name):
             is_running = not pool.client(login, retry=False).is_parked()
             if node.parking.has_watchdog:
                 self._ask_watchdog(account, login)
-            account.glance(time.time(), is_running, spending.FREE)
+            account.glance(time.time(), is_running, life.prices)
             self.found[node.first_name] = "running" if is_running else "parked"
 
     def ask_routers(self, state: State) -> None:
         """Takes what the router on this machine has noted, and the one on a node."""
-        told = []
+        told, store = [], IntervalStore(keeping.path_for(state).parent)
         with self.asking("the router on this machine"):
-            told.append(IntervalStore(keeping.path_for(state).parent).read())
+            told.append(store.read())
         if state.router and state.router.get("node"):
             with self.asking("the router"):
                 told.append(_from_the_router(state))
+        elif any(node.parking.is_scaled for node in state.nodes.values()) and not any(told):
+            self.notes.append(
+                "no router has run in this project; hours in which one elsewhere woke a node "
+                "may be missing until that node runs again"
+            )
         names = {node.first_name: node for node in state.nodes.values()}
         for first_name, intervals in (pair for one in told for pair in one.items()):
             if node := names.get(first_name):
