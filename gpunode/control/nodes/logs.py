@@ -81,6 +81,8 @@ class _Reader:
             self._skew = skew if abs(skew) > _SKEW_SECONDS else 0
             return
         self._positions |= event["positions"]
+        if self._request.follow and self._request.sources and not self._positions:
+            self._say(f"{self.node.name}: {self._no_source()}")  # an `up` may still add it
         self.batches.put(
             [
                 Line(
@@ -117,8 +119,11 @@ class _Reader:
         sources, count, follow = self._request
         client.logs(sources, count, follow, self._take, self._positions)
         if sources and not self._positions:
-            known = ", ".join([*node.planned, "service"])
-            raise GpunodeError(f"nothing is logged for {', '.join(sources)}; use one of: {known}")
+            raise GpunodeError(self._no_source())
+
+    def _no_source(self) -> str:
+        wanted, known = ", ".join(self._request.sources), ", ".join([*self.node.planned, "service"])
+        return f"nothing is logged for {wanted}; use one of: {known}"
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE

@@ -10,6 +10,7 @@ from gpunode.common import protocol
 from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.common.params.step import StepRequest
 from gpunode.control import endpoints
+from gpunode.control.parallel import for_each
 from gpunode.control.state import Node, State
 from gpunode.node.job.records import RESTART
 from gpunode.remote import pool, steps
@@ -85,6 +86,11 @@ def _in_the_background(work: Callable[[], object]) -> Future[object]:
     return outcome
 
 
+def _restart_worker(rank: Rank, report: steps.Report) -> None:
+    ranks = Ranks(_PATIENCE, lambda stream, text: report(stream, f"on {rank.node}: {text}"))
+    ranks.run(rank, RESTART)
+
+
 def _with_workers(target: Target, report: steps.Report) -> None:
     """Restarts the workers while the head is stopped, so that none joins the old one."""
     request, connection, may_go_on = _request(target), target.head.connection, threading.Event()
@@ -98,10 +104,9 @@ def _with_workers(target: Target, report: steps.Report) -> None:
     head.add_done_callback(lambda _: may_go_on.set())
     may_go_on.wait()
     if not head.done():
-        ranks = Ranks(_PATIENCE, report)
         workers = [Rank(node.name, node.connection, request) for node in target.workers]
         try:
-            ranks.each(workers, lambda rank: ranks.run(rank, RESTART))
+            for_each(lambda rank: _restart_worker(rank, report), workers)
         finally:
             with contextlib.suppress(GpunodeError):  # it then starts by itself, a while later
                 pool.client(connection).start_head(request["name"])

@@ -230,6 +230,8 @@ class Inspector:
                 return _as_its_cloud_says(node, self._machines) or silent
         if node.claim:
             return Status("machine", "waiting", "it is not set up, and may bill; see gpunode audit")
+        if node.phase.is_parked:  # from its start, so it has had no preflight
+            return Status("host", "parked")
         with self._lock:
             planned = self._plan()
         return _as_the_preflight_says(node, self.state, *planned)
