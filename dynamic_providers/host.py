@@ -98,12 +98,8 @@ def _examined(olds: HostProperties) -> HostProperties:
     """Logs in, and returns the host with what a refresh renews."""
     from gpunode.remote import examine, forwarding, pool
 
-    connection, needs, row = (
-        load(Connection, olds["connection"]),
-        admission.needs_of(olds),
-        ResourceLog(olds),
-    )
-    facts = olds["facts"]
+    connection, needs = load(Connection, olds["connection"]), admission.needs_of(olds)
+    facts, row = olds["facts"], ResourceLog(olds)
     if needs.gpu or needs.in_cluster:
         facts = {**facts, **examine.hardware(connection, needs)}
     is_parked = pool.client(connection, retry=False).is_parked()
@@ -162,9 +158,8 @@ def _update_owned(olds: HostProperties | None, news: HostInputs) -> HostProperti
     from gpunode.remote import pool
 
     phase, event = Phase.of(olds) if olds else Phase.RUNNING, event_of(news)
-    with draining.with_its_cluster(
-        event is Event.HOLD and bool(admission.needs_of(news).in_cluster)
-    ):
+    is_a_member = admission.needs_of(news).in_cluster
+    with draining.with_its_cluster(event is Event.HOLD and is_a_member):
         outputs = admission.admit(olds, news)
         node = pool.client(connection := load(Connection, outputs["connection"]))
         was_parked = node.is_parked()
@@ -266,10 +261,8 @@ class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
         is_edited = not olds or bool(self._edits(olds, news))
         if news.get("park") or not news["machine"]:  # its Machine has parked it, or rented none
             return _deferred(olds, news, is_edited)
-        spot, was_waiting = (
-            _spot(news, admission.login_of(news)),
-            bool(olds and olds.get("pending")),
-        )
+        spot = _spot(news, admission.login_of(news))
+        was_waiting = bool(olds and olds.get("pending"))
         has_work = not olds or self._work(olds, news) or was_waiting or _leaving_steps(news)
         if _is_scaled(news) and not has_work:
             return _unvisited(olds, news, presence.present(spot).state == "parked")

@@ -198,9 +198,9 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
 
     def _update_node(self, olds: StepProperties, news: StepInputs) -> Mapping[str, object]:
         takes_turns = news["context"].get("rollout") == "one_at_a_time"
-        # On a new machine it is a first install, and a node that was just resumed serves nobody.
-        is_unused = machine_of(olds) != machine_of(news) or pending.is_resumed(news)
-        if not takes_turns or is_unused or (_serves_the_same(olds, news) and not is_pending(olds)):
+        # On a new machine it is a first install, which serves nobody yet.
+        is_first = machine_of(olds).name != machine_of(news).name
+        if not takes_turns or is_first or (_serves_the_same(olds, news) and not is_pending(olds)):
             return self.apply(news)
         from gpunode.remote import pool
 
