@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 def main():
     parser = argparse.ArgumentParser("scripts/soak", description=__doc__)
     parser.add_argument("moves", type=int, nargs="?", default=50, help="for each seed")
-    parser.add_argument("seeds", type=int, nargs="*", default=range(1, 7))
+    parser.add_argument("seeds", type=int, nargs="*", default=range(1, 10))
     parser.add_argument("--jobs", type=int, default=2, help="how many seeds run at once")
     options = parser.parse_args()
     if min(options.moves, options.jobs) < 1:

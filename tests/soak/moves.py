@@ -1,84 +1,19 @@
-"""The random operator: a Hypothesis state machine that turns a seed into moves.
+"""The operator of a stack without a pool, who edits, fails, parks, replaces and kills."""
 
-It knows only what it has written and asked for, and never looks at the stack. So a seed gives the
-same moves wherever a kill happens to land, and Hypothesis' trivial examples cost no real run.
-"""
-
-import collections
 import copy
-import functools
-from dataclasses import dataclass, replace
-from typing import Literal
-from unittest import mock
+from dataclasses import replace
 
-import hypothesis
-from hypothesis import stateful
 from hypothesis import strategies as st
-from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 from tests.soak import stack_file
-from tests.soak.stack_file import StackFile
+from tests.soak.dealing import Move, Operator, move, next_name
 
 _PATIENCE = 2  # how many more moves a failing, parked or unfinished stack is left so
-_CANDIDATES = 8
 
 
-@dataclass(frozen=True)
-class Move:
-    words: str
-    file: StackFile | None = None
-    command: Literal["up", "park", "resume"] = "up"
-    outcome: Literal["works", "fails", "refused", "any"] = "works"
-    refusal: str = ""  # what its message must hold
-    node: str = ""  # to park, to resume, or whose machine to replace
-    gives_up: tuple = ()  # the keys of the nodes whose own disk may go
-    moves_endpoint: bool = False
-    changes_machines: bool = False
-    # These two choose among whatever resources the state then has.
-    replace: int | None = None
-    target: int | None = None
-    kill_at: int = 0  # the number of an event
-    lost_reply: int = 0  # the number of a call that changes something
-    kind: str = ""  # the rule that made it
-
-
-_RULES = {}  # each one's share of a round, and when it can be made
-
-
-def move(times=1, when=lambda self: True):
-    """A rule that is made `times` in each round. Left alone, Hypothesis would favour a few."""
-
-    def decorate(method):
-        name = method.__name__
-        _RULES[name] = (times, when)
-
-        def rule(self, data):
-            self.draw = data.draw
-            self.made[name] += 1
-            method(self)
-            self.moves[-1] = replace(self.moves[-1], kind=name.replace("_", " "))
-            if not self.is_unfinished and not any(map(self.is_due, _RULES)):
-                self.made.clear()
-
-        rule.__name__ = name
-        rule = stateful.rule(data=st.data())(rule)
-        return stateful.precondition(lambda self: self.is_due(name))(rule)
-
-    return decorate
-
-
-def _next(name):
-    """A third rename comes back to the first name."""
-    stem, _, ending = name.partition("-")
-    return stem + {"": "-b", "b": "-c", "c": ""}[ending]
-
-
-class Operator(stateful.RuleBasedStateMachine):
+class FleetOperator(Operator):
     def __init__(self, file, games):
-        super().__init__()
-        self.file, self.moves = copy.deepcopy(file), []
-        games.append(self.moves)
-        self.made, self.picked = collections.Counter(), collections.Counter()
+        super().__init__(file, games)
         self.is_applied = True  # the last `up` is known to have ended well
         self.is_sound = True  # each node is known to have its machine, under today's name
         self.parked_node = ""  # by `gpunode park`
@@ -112,25 +47,9 @@ class Operator(stateful.RuleBasedStateMachine):
         return bool(self.rented) and self.is_sound and not self.is_broken
 
     def is_due(self, name):
-        times, when = _RULES[name]
         if name == "take_back":
             return self.is_unfinished
-        return self.unfinished_for <= _PATIENCE and self.made[name] < times and when(self)
-
-    def pick(self, options):
-        """One of those that were picked least."""
-        least = min(self.picked[option] for option in options)
-        option = self.draw(st.sampled_from([o for o in options if self.picked[o] == least]))
-        self.picked[option] += 1
-        return option
-
-    def one_of(self, *changes):
-        by_name = {change.__name__: change for change in changes}
-        return by_name[self.pick(list(by_name))]()
-
-    def any_group(self, groups=None):
-        groups = groups or self.file.groups
-        return groups[self.draw(st.integers(0, len(groups) - 1))]
+        return self.unfinished_for <= _PATIENCE and super().is_due(name)
 
     def make(self, made, **how):
         made = replace(made, file=made.file or copy.deepcopy(self.file), **how)
@@ -149,40 +68,14 @@ class Operator(stateful.RuleBasedStateMachine):
 
     # Changes. Each edits the file, and returns the plain `up` that applies it.
 
-    def change_clients(self):
-        is_there = "ci" in self.file.clients
-        self.file.clients = ["default"] if is_there else ["default", "ci"]
-        return Move(f"{'remove' if is_there else 'add'} a client")
-
-    def change_max_uptime(self):
-        group = self.any_group()
-        group.max_uptime += 3600
-        return Move(f"raise max_uptime of {group.name}")
-
     def change_idle(self):
         group = self.any_group()
         group.idle = None if group.idle else 7200
         return Move(f"{'add' if group.idle else 'remove'} the idle limit of {group.name}")
 
-    def change_model(self):
-        group = self.any_group()
-        [group.model] = set(stack_file.GOOD_MODELS) - {group.model}
-        return Move(f"change the model of {group.name}")
-
     def harmless_edit(self):
         edits = (self.change_clients, self.change_max_uptime, self.change_idle, self.change_model)
         return self.one_of(*edits)
-
-    def rename_work(self):
-        group, what = self.any_group(), self.pick(["step", "upload", "engine"])
-        setattr(group, what, _next(getattr(group, what)))
-        return Move(f"rename the {what} of {group.name}", moves_endpoint=what == "engine")
-
-    def rename_group(self):
-        group = self.any_group()
-        group.renamed_from, group.name = group.name, _next(group.name)
-        words = f"rename {group.renamed_from} to {group.name} with renamed_from"
-        return Move(words, changes_machines=True)
 
     def _change_machine(self, group, is_disposable):
         what = self.pick(["gpu", "image"])
@@ -263,7 +156,7 @@ class Operator(stateful.RuleBasedStateMachine):
     def rename_in_the_state(self):
         what = self.pick(["stack", "group", *["group alone"] * bool(self.rented)])
         if what == "stack":
-            self.file.stack = _next(self.file.stack)
+            self.file.stack = next_name(self.file.stack)
             self.make(Move(f"pulumi stack rename {self.file.stack}"))
         elif what == "group":
             self.make(self.rename_group())
@@ -271,7 +164,7 @@ class Operator(stateful.RuleBasedStateMachine):
             file = copy.deepcopy(self.file)
             group = self.any_group([group for group in file.groups if group.is_rented])
             words = f"rename {group.name} without renamed_from"
-            group.renamed_from, group.name = "", _next(group.name)
+            group.renamed_from, group.name = "", next_name(group.name)
             self.make(Move(words, file, outcome="refused", refusal="renamed_from"))
 
     @move(times=2, when=lambda self: not (self.is_broken or self.is_parked))
@@ -287,7 +180,7 @@ class Operator(stateful.RuleBasedStateMachine):
         group.bad_model, group.has_bad_step = faults[fault], not faults[fault]
         words = f"give {group.name} {fault}"
         if group.bad_model and self.pick(["as it is", "renamed"]) == "renamed":
-            group.engine, words = _next(group.engine), f"{words}, in a renamed engine"
+            group.engine, words = next_name(group.engine), f"{words}, in a renamed engine"
         self.make(Move(words))
 
     @move(when=lambda self: self.rented and self.is_sound)
@@ -338,37 +231,17 @@ class Operator(stateful.RuleBasedStateMachine):
 
     @move(times=0)
     def take_back(self):
-        """Ends all that is unusual, in one `up`."""
-        undone, is_parked_alone = [], self.is_applied and not self.is_parked
-        if self.is_broken:
-            undone.append("take the failing change back")
-            for group in self.file.groups:
-                group.bad_model, group.has_bad_step = "", False
+        """Ends all that is unusual in one `up`, but first resumes what `gpunode park` parked."""
+        if self.parked_node in [name for name, _ in self.file.nodes.values()]:
+            # It applies edits only if steps are pending, so the rest takes another move.
+            is_all = self.is_applied and not (self.is_parked or self.is_grown)
+            node, self.parked_node = self.parked_node if is_all else "", ""
+            words, outcome = f"gpunode resume {node}".strip(), "works" if is_all else "any"
+            self.make(Move(words, command="resume", node=node, outcome=outcome))
+            return
+        undone = ["take the failing change back"] if self.is_broken else []
+        for group in self.file.groups:
+            group.bad_model, group.has_bad_step = "", False
         undone += [self.change_state().words] if self.is_parked else []
         undone += [self.change_count().words] if self.is_grown else []
-        if self.parked_node in [name for name, _ in self.file.nodes.values()]:
-            node = self.parked_node if is_parked_alone else ""
-            words = ", and ".join([*undone, f"gpunode resume {node}".strip()])
-            self.make(Move(words, command="resume", node=node))
-        else:
-            self.make(Move(", and ".join(undone) or "up again"))
-
-
-def moves_of(seed, count):
-    """The most varied of a few games. Hypothesis' first is the same for every seed."""
-    games = []
-    operator = functools.partial(Operator, stack_file.first_file(seed), games)
-    settings = hypothesis.settings(
-        max_examples=_CANDIDATES,
-        stateful_step_count=count,
-        phases=[hypothesis.Phase.generate],
-        derandomize=False,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    # It would mix in the numbers in gpunode's source, so that a fix changed a seed's moves.
-    with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None):
-        stateful.run_state_machine_as_test(hypothesis.seed(seed)(operator), settings=settings)
-    whole = [moves for moves in games[1:] if len(moves) == count]
-    return max(whole, key=lambda moves: len({move.words for move in moves}))
+        self.make(Move(", and ".join(undone) or "up again"))

@@ -41,28 +41,34 @@ class Promises:
 
     def check(self, move, result):
         _check_outcome(move, result)
-        is_good = result.status == 0 and move.command != "park" and move.target is None
+        is_whole = move.command == "up" or (move.command, move.outcome) == ("resume", "works")
+        is_good = result.status == 0 and is_whole and move.target is None
         given_up = self._allow_what_was_asked(move, result)
         if is_good:
             self._was_cut_short = False
             self._limits = {group.provider: [group.limits] for group in move.file.groups}
-        # A killed `up` leaves steps running, and a resumed machine takes a moment to boot.
-        may_lag = not is_good and (self._was_cut_short or self._may_be_parked)
-        for attempt in tenacity.Retrying(
-            stop=tenacity.stop_after_delay(_SECONDS_TO_COME_UP if may_lag else 0),
-            wait=tenacity.wait_fixed(0.5),
-            reraise=True,
-        ):
-            with attempt:
-                self.check_now(with_endpoints=not is_good)
+        self._check_soon(is_good)
         machines = self._world.machines()
         if move.command == "park":
             [key] = [key for key, (name, _) in move.file.nodes.items() if name == move.node]
             assert machines[self._known[key].machine].is_parked, f"{move.node} is not parked"
         if is_good:
             assert not given_up & machines.keys(), f"{given_up} was to be replaced, and is not"
-            self._remember(machines, self._world.stack.checkpoint(), move.file)
+            self._remember(machines, self._world.stack.checkpoint(), move)
             self._check_endpoints(machines)
+
+    def _may_lag(self, is_good):
+        """A killed `up` leaves steps running, and a resumed machine takes a moment to boot."""
+        return not is_good and (self._was_cut_short or self._may_be_parked)
+
+    def _check_soon(self, is_good):
+        for attempt in tenacity.Retrying(
+            stop=tenacity.stop_after_delay(_SECONDS_TO_COME_UP if self._may_lag(is_good) else 0),
+            wait=tenacity.wait_fixed(0.5),
+            reraise=True,
+        ):
+            with attempt:
+                self.check_now(with_endpoints=not is_good)
 
     def check_now(self, with_endpoints=True):
         machines, state = self._world.machines(), self._world.stack.checkpoint()
@@ -87,7 +93,7 @@ class Promises:
                     volume = self._volume_of.pop(key)
                     self._marked_volumes -= set() if group.keeps_volume else {volume}
         for key, (name, group) in nodes.items():
-            if group.is_parked or (move.command == "park" and name == move.node):
+            if group.may_be_parked or (move.command == "park" and name == move.node):
                 self._may_be_parked.add(key)
         rotated = move.replace is not None and result.resource.get("outputs", {}).get("client")
         for key, known in self._known.items():
@@ -102,18 +108,20 @@ class Promises:
             assert known.machine in machines, f"{known.machine} of {key} was deleted unasked"
             machine = machines[known.machine]
             assert key in self._may_be_parked or not machine.is_parked, f"{key} was parked unasked"
-            if machine.is_parked and machine.provider != "ssh":
-                continue
-            assert machine.host, f"{key} does not run"
             for path in (_MARKER, f"{stack_file.DATA}/{_MARKER}", stack_file.UPLOADED):
                 assert (machine.home / path).exists(), f"{key} has lost ~/{path}"
             if key in self._volume_of:
-                assert machine.host.succeeds(f"test -e {_ON_THE_VOLUME}"), f"{key} lost its volume"
+                self._check_volume(key, machine)
         lost = self._marked_volumes - self._world.hyperstack.volumes.keys()
         assert not lost, f"the volumes {lost} were deleted unasked"
 
+    def _check_volume(self, key, machine):
+        if not machine.is_parked:
+            assert machine.host, f"{key} does not run"
+            assert machine.host.succeeds(f"test -e {_ON_THE_VOLUME}"), f"{key} lost its volume"
+
     def _check_bills(self, machines, state):
-        rented = {name: machine for name, machine in machines.items() if name != "ssh"}
+        rented = {name: machine for name, machine in machines.items() if machine.provider != "ssh"}
         tokens = [claim["token"] for claim in state.of_kind("Claim")]
         for name, machine in rented.items():
             assert any(token in machine.label for token in tokens), f"no Claim covers {name}"
@@ -123,9 +131,8 @@ class Promises:
 
     def _check_limits(self, machines, state):
         """A machine that is not in the state yet has only its Claim."""
-        for name in machines.keys() & {"ssh", *_recorded(state)}:
-            machine = machines[name]
-            if machine.is_parked:
+        for name, machine in machines.items():
+            if machine.is_parked or not (machine.provider == "ssh" or name in _recorded(state)):
                 continue
             assert machine.host, f"{name} does not run"
             folder = machine.host.root / "opt/gpunode/limits"
@@ -147,21 +154,23 @@ class Promises:
                 said = [_model_at(machine.host, port, self._stack_key, api_key) for port in ports]
                 assert known.models & {*said}, f"the endpoint of {key} gives {client}: {said}"
 
-    def _remember(self, machines, state, file):
+    def _remember(self, machines, state, move):
         """Checks that the stack is as the file says, and marks what must be kept from now on."""
-        outputs = state.outputs()
+        outputs, file = state.outputs(), move.file
         self._stack_key = outputs.ssh_private_key.get_secret_value()
-        self._may_be_parked = {key for key, (_, group) in file.nodes.items() if group.is_parked}
+        self._may_be_parked = {key for key, (_, group) in file.nodes.items() if group.may_be_parked}
         assert outputs.nodes.keys() == {name for name, _ in file.nodes.values()}, outputs.nodes
         used = set()
         for key, (name, group) in file.nodes.items():
             node = outputs.nodes[name]
-            assert node.status == ("parked" if group.is_parked else "ready"), (name, node.status)
-            if not (machine_id := node.machine_id if group.is_rented else "ssh"):
+            if move.command == "up":  # `gpunode resume` does not write the state
+                assert node.status == ("parked" if group.is_parked else "ready"), (name, node)
+            if not (machine_id := node.machine_id if group.is_rented else f"ssh:{name}"):
                 continue  # nothing is rented for a parked node
             used.add(machine_id)
             machine = machines[machine_id]
-            assert machine.is_parked == group.is_parked, f"{name} is not as its state says"
+            is_right = group.is_pool or machine.is_parked == group.is_parked
+            assert is_right, f"{name} is not as its state says"
             before = self._known.get(key, Known(machine_id)).machine
             assert before == machine_id, f"{name} has left {before} behind"
             if not group.is_parked:
@@ -177,8 +186,10 @@ class Promises:
         assert (machine.home / stack_file.UPLOADED).read_text() == UPLOAD_TEXT
         (machine.home / _MARKER).touch()
         (machine.home / stack_file.DATA / _MARKER).touch()
-        if machine.provider != "hyperstack":
-            return
+        if machine.provider == "hyperstack":
+            self._mark_volume(key, machine)
+
+    def _mark_volume(self, key, machine):
         volume = self._volume_of.setdefault(key, machine.volume)
         assert volume and volume == machine.volume, f"{key} has another volume than {volume}"
         verb = "test -e" if volume in self._marked_volumes else "touch"
@@ -195,7 +206,7 @@ class Promises:
         found = {name for cloud in self._world.clouds for name in cloud.leftovers()}
         assert found == set(left), f"destroy left {found - set(left)}"
         assert not self._world.stack.checkpoint().resources, "destroy left resources in the state"
-        if machine := self._world.machines().get("ssh"):
+        for machine in self._world.machines().values():  # only owned hosts are left
             assert (machine.home / _MARKER).exists(), "destroy deleted a file of the user's"
             made = [machine.home / stack_file.DATA, machine.home / stack_file.UPLOADED]
             for path in (machine.host.root / "opt/gpunode", *made):

@@ -8,6 +8,8 @@ DATA, UPLOADED, SERVED = "db", "notes.txt", "chat"
 GOOD_MODELS = ("test/first", "test/second")
 ABSENT, WITHOUT_WEIGHTS, FATAL = "test/absent", "test/without-weights", "test/fatal"
 VAST_GPUS, DEAR_GPU = ("RTX 4090", "RTX A6000"), "H100 SXM"
+TARGET, DOWN_AFTER = 4, 5  # of a pool
+_HOSTS = ("gpu", "spare")
 _FLAVORS = (("n3-L40x1", "L40"), ("n3-RTX-A6000x1", "RTX-A6000"))
 # The first of each is the default.
 _IMAGES = {
@@ -26,6 +28,7 @@ class Group:
     provider: str
     name: str
     keeps_volume: bool = False
+    is_pool: bool = False
     renamed_from: str = ""
     count: int = 1
     is_parked: bool = False
@@ -51,18 +54,27 @@ class Group:
         return self.provider != "ssh"
 
     @property
+    def may_be_parked(self):
+        return self.is_parked or self.is_pool
+
+    @property
     def is_broken(self):
         return bool(self.bad_model or self.has_bad_step)
 
     @property
     def limits(self):
+        """Those that its watchdogs must have."""
+        return self._written_limits | ({"idle": 2 * DOWN_AFTER} if self.is_pool else {})
+
+    @property
+    def _written_limits(self):
         return {"max_uptime": self.max_uptime} | ({"idle": self.idle} if self.idle else {})
 
     @property
     def nodes(self):
         """Each node's name, by a key that no rename changes."""
         return {
-            (self.provider, index): f"{self.name}-{index}" if self.is_rented else "gpu"
+            (self.provider, index): f"{self.name}-{index}" if self.is_rented else _HOSTS[index]
             for index in range(self.count)
         }
 
@@ -84,7 +96,7 @@ class Group:
         engine |= {"model": self.bad_model or self.model, "served_name": SERVED}
         data = {"run": f"mkdir ~/{DATA}", "check": f"test -d ~/{DATA}", "remove": f"rm -r ~/{DATA}"}
         steps = {self.step: data, self.upload: {"upload": {"from": UPLOADED, "to": UPLOADED}}}
-        limits = {name: f"{seconds}s" for name, seconds in self.limits.items()}
+        limits = {name: f"{seconds}s" for name, seconds in self._written_limits.items()}
         keys = {
             "machine": self._rented_machine() if self.is_rented else owned_machine,
             "state": "parked" if self.is_parked else "running",
@@ -94,6 +106,8 @@ class Group:
         }
         if self.is_rented:  # the simulators' clocks run fast, and real hosts boot no faster
             keys |= {"count": self.count, "timeouts": {"boot": "10h", "ssh": "20m"}}
+        if self.is_pool:
+            keys["scale"] = {"target": TARGET, "up_after": "2s", "down_after": f"{DOWN_AFTER}s"}
         if self.provider == "hyperstack":
             keys["volume"] = {"size_gb": 1, "keep": self.keeps_volume}
         return keys | ({"renamed_from": self.renamed_from} if self.renamed_from else {})
@@ -106,19 +120,33 @@ class StackFile:
     clients: list[str] = field(default_factory=lambda: ["default"])
 
     @property
+    def has_pool(self):
+        return any(group.is_pool for group in self.groups)
+
+    @property
     def nodes(self):
         """Each node's name and group, by its lasting key."""
         return {key: (name, g) for g in self.groups for key, name in g.nodes.items()}
 
 
+def _pool(provider, count):
+    return [Group(provider, "chat", is_pool=True, count=count, idle=None)]
+
+
 def first_file(seed):
     """The fleets are small, since each node makes every move slower."""
     fleets = [
-        [Group("hyperstack", "chat"), Group("vast", "batch")],
+        _pool("vast", 1),
         [Group("hyperstack", "chat")],
         [Group("vast", "chat")],
         [Group("ssh", "lab")],
         [Group("hyperstack", "chat", keeps_volume=True)],
         [Group("vast", "chat"), Group("ssh", "lab")],
+        [Group("hyperstack", "chat"), Group("vast", "batch")],
+        _pool("vast", 2),
+        _pool("hyperstack", 2),
+        _pool("ssh", 2),
     ]
-    return StackFile(fleets[seed % len(fleets)])
+    file = StackFile(fleets[seed % len(fleets)])
+    file.clients += ["ci"] * file.has_pool  # so that there is a key to revoke
+    return file

@@ -25,7 +25,7 @@ def break_each_promise(world, promises):
 
 
 def test_the_promises_hold_through_a_few_moves_and_each_check_can_fail(rig_image, tmp_path):
-    game = Game(seed=283, count=4)
+    game = Game(seed=101, count=4)
     game.play(tmp_path, before_destroy=break_each_promise)
     # Another version of Hypothesis, or another rule, may call for another seed.
     assert {("kill", "killed"), ("take back", "done"), ("fail", "failed")} <= game.passed.keys()

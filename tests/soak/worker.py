@@ -15,9 +15,11 @@ def take_a_network(numbers):
 def play(seed, count):
     """Returns the moves that passed, and whether all went well."""
     from tests.soak.game import Game
+    from tests.soak.pool.game import PoolGame
+    from tests.soak.stack_file import first_file
     from tests.support.machines.hosts import network
 
-    game = Game(seed, count)
+    game = (PoolGame if first_file(seed).has_pool else Game)(seed, count)
     try:
         with network(), tempfile.TemporaryDirectory(prefix="gpunode-soak-") as folder:
             game.play(Path(folder))

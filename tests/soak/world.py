@@ -22,6 +22,7 @@ UPLOAD_TEXT = "the operator's notes\n"
 _UP = ("pulumi", "--non-interactive", "up", "--yes", "--skip-preview")
 _IRREPLACEABLE = ("Claim", "Identity", "Volume", "Sshd")
 _LONGEST_COMMAND = 900
+BYSTANDER = "SOAK_BYSTANDER=1"  # in the environment of a process that a killed `pulumi` leaves be
 
 
 @dataclass
@@ -29,13 +30,14 @@ class Machine:
     provider: str
     label: str
     host: Host | None  # while it runs
+    disk: Path | None  # what it has written, also while it is off
     is_parked: bool
     volume: int | None = None
 
     @property
     def home(self):
         homes = {"vast": "root", "hyperstack": "home/ubuntu", "ssh": "home/admin"}
-        return self.host.root / homes[self.provider]
+        return self.disk / homes[self.provider]
 
 
 @dataclass
@@ -48,6 +50,11 @@ class Result:
     lost_a_reply: bool = False
     touched: tuple = ()  # the calls that changed something, and the resources that did
 
+    @property
+    def ending(self):
+        ending = "killed" if self.was_killed else "failed" if self.status else "done"
+        return ending + " after a lost reply" * self.lost_a_reply
+
 
 class _EquippedHosts(Hosts):
     def start(self, kind="systemd", root_disk=""):
@@ -57,6 +64,16 @@ class _EquippedHosts(Hosts):
 def _is_a_change(request):
     is_parking = request.path.endswith(("/hibernate", "/hibernate-restore"))
     return is_parking or (request.method != "GET" and "bundles" not in request.path)
+
+
+def _disk_of(machine):
+    return machine["_guest"]._disk / "upper" if "_guest" in machine else None
+
+
+def _is_a_bystander(pid):
+    with contextlib.suppress(OSError):
+        return BYSTANDER.encode() in Path(f"/proc/{pid}/environ").read_bytes()
+    return False
 
 
 def _is_ours(pid):
@@ -84,9 +101,9 @@ class World(contextlib.ExitStack):
         environment |= self.hyperstack.environment | self.vast.environment
         self.stack = self.enter_context(Stack(folder / "project", environment, file.stack))
         (self.stack.folder / stack_file.UPLOADED).write_text(UPLOAD_TEXT)
-        owns_a_host = not all(group.is_rented for group in file.groups)
-        self.owned = self._hosts.start() if owns_a_host else None
-        self._picked = collections.Counter()
+        names = [name for name, group in file.nodes.values() if not group.is_rented]
+        self.owned = {name: self._hosts.start() for name in names}
+        self._picked, self._printed = collections.Counter(), ""
         self._stock()
 
     def _stock(self):
@@ -103,7 +120,7 @@ class World(contextlib.ExitStack):
         self.vast.add_offer(9, gpu_name=stack_file.DEAR_GPU)
 
     def machines(self):
-        """By the `machine_id` of the outputs, or `ssh` for the owned host."""
+        """By the `machine_id` of the outputs, or as `ssh:NAME` for an owned host."""
         found = {}
         for vm in self.hyperstack.machines():
             volumes = [
@@ -112,23 +129,27 @@ class World(contextlib.ExitStack):
                 if any(a["instance_id"] == vm["id"] for a in volume["attachments"])
             ]
             is_parked = vm["status"] in ("HIBERNATING", "HIBERNATED")
-            machine = Machine("hyperstack", vm["name"], vm["_host"], is_parked, *volumes)
-            found[f"hyperstack:{vm['id']}"] = machine
+            found[f"hyperstack:{vm['id']}"] = Machine(
+                "hyperstack", vm["name"], vm["_host"], _disk_of(vm), is_parked, *volumes
+            )
         for one in self.vast.machines():
             is_parked = one["cur_state"] == "stopped"
-            found[f"vast:{one['id']}"] = Machine("vast", one["label"], one["_host"], is_parked)
-        if self.owned:
-            is_parked = (self.owned.root / "opt/gpunode/state/parked.json").exists()
-            found["ssh"] = Machine("ssh", "", self.owned, is_parked)
+            found[f"vast:{one['id']}"] = Machine(
+                "vast", one["label"], one["_host"], _disk_of(one), is_parked
+            )
+        for name, host in self.owned.items():
+            is_parked = (host.root / "opt/gpunode/state/parked.json").exists()
+            found[f"ssh:{name}"] = Machine("ssh", "", host, host.root, is_parked)
         return found
 
-    def _write(self, file):
+    def write(self, file):
         if file.stack != self.stack.name:
             self.stack.pulumi("stack", "rename", file.stack)
             self.stack.name = file.stack
-        owned = self.owned and self._hosts.machine(gpu=self.owned)
+        owned = self.owned and self._hosts.machine(**self.owned)
         groups = {group.name: group.written(owned) for group in file.groups}
-        self.stack.configure(groups, clients=file.clients, tools=self._tools)
+        router = {"router": {}} if file.has_pool else {}
+        self.stack.configure(groups, clients=file.clients, tools=self._tools, **router)
 
     def _choose(self, option, number, but=""):
         """A resource of a sort that this option has met least."""
@@ -164,7 +185,8 @@ class World(contextlib.ExitStack):
         return []
 
     def make(self, move):
-        self._write(move.file)
+        self._printed = ""
+        self.write(move.file)
         result, calls, events = Result(move.outcome), [], self.stack.folder / "events.jsonl"
         events.write_text("")
 
@@ -193,6 +215,14 @@ class World(contextlib.ExitStack):
         result.touched = (*calls, *_work_in(events))
         return result
 
+    def destroy(self):
+        self._printed = ""
+        self._printed = self.stack.destroy().text
+
+    def story(self):
+        """What helps to understand a failure."""
+        return f"The last command printed:\n{self._printed}"
+
     def _run(self, command, is_time_to_kill, result):
         deadline = time.monotonic() + _LONGEST_COMMAND
         with self.stack.running(*command) as (process, log):
@@ -203,19 +233,23 @@ class World(contextlib.ExitStack):
                     process.wait()
                 time.sleep(0.03)
         result.status, result.text = process.returncode, log.read_text()
+        self._printed = result.text
         result.was_killed = process.returncode == -signal.SIGKILL
         if result.was_killed:
             self._recover()
 
     def _recover(self):
+        def left():
+            return {p: c for p, c in self.stack.processes().items() if not _is_a_bystander(p)}
+
         def lingering():
             # Pulumi's language host, and a provider that it has never called, outlive it idly.
-            return [command for pid, command in self.stack.processes().items() if _is_ours(pid)]
+            return [command for pid, command in left().items() if _is_ours(pid)]
 
         with contextlib.suppress(AssertionError):
             eventually(lambda: not lingering())
         assert not lingering(), f"these outlive the killed pulumi: {lingering()}"
-        for pid in self.stack.processes():
+        for pid in left():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self.stack.cancel(ok=None)
