@@ -36,12 +36,14 @@ def settings(scale: Scale) -> dict[str, str]:
 def describe(group: str, scale: Scale, count: int, is_cluster: bool) -> str:
     """Says in one line how many nodes the router keeps running."""
     least = scale["min"]
-    if is_cluster:
-        text = "keeps the cluster running" if least else "wakes the whole cluster for a request"
+    if is_cluster or count == 1:
+        it = "the whole cluster" if is_cluster else "the node"
+        text = f"keeps {it} running" if least else f"wakes {it} for a request"
     elif least == count:
         text = "keeps every node running"
     else:
         text = f"runs {least} to {count} nodes, one for every {scale['target']} requests"
-    text += f", and parks what has been spare for {span(scale['down_after'])}"
+    if least < (1 if is_cluster else count):
+        text += f", and parks what has been spare for {span(scale['down_after'])}"
     windows = (f"; min is {window['min']} {when(window)}" for window in scale["schedule"])
     return f"{group}: the router {text}{''.join(windows)}"
