@@ -64,7 +64,7 @@ class _IdleAlone(_AlwaysOn):
 
 
 def _waits(pool: Pool, requests: list[_Request]) -> list[float]:
-    coming, waiting, ends, waits = deque(requests), deque[_Request](), list[float](), []
+    coming, waiting, ends, waits = deque(requests), deque[_Request](), list[float](), list[float]()
     for second in range(_WEEK):
         while ends and ends[0] <= second:
             heapq.heappop(ends)
@@ -82,13 +82,13 @@ def _waits(pool: Pool, requests: list[_Request]) -> list[float]:
 def run(lab: Lab) -> Iterator[Figure]:
     requests, usual = _traffic(), pretend_pool.scale(target=_TARGET, down_after=_IDLE)
     office = usual | {"schedule": [pretend_pool.window(range(5), 7, 19, "Europe/Berlin")]}
-    pools = {
-        "always on": _AlwaysOn(usual, _NODES, _MONDAY, 0),
-        "`idle` alone": _IdleAlone(usual, _NODES, _MONDAY, _BOOT),
-        "`scale`": Pool(usual, _NODES, _MONDAY, _BOOT),
-        "`scale` with a schedule": Pool(office, _NODES, _MONDAY, _BOOT),
-    }
-    for name, pool in pools.items():
+    for name, kind, scale, boot in (
+        ("always on", _AlwaysOn, usual, 0),
+        ("`idle` alone", _IdleAlone, usual, _BOOT),
+        ("`scale`", Pool, usual, _BOOT),
+        ("`scale` with a schedule", Pool, office, _BOOT),
+    ):
+        pool = kind(scale, _NODES, _MONDAY, boot)
         waits, what = _waits(pool, requests), f"An office's week, {name}"
         yield Figure(f"{what}: GPU time", pool.hours, "h")
         yield Figure(f"{what}: of {len(waits)} requests waited", sum(map(bool, waits)), "requests")

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
@@ -16,7 +14,7 @@ from yarl import URL
 from gpunode.common.errors import GpunodeError
 from gpunode.control.profile import Profile
 from gpunode.control.way import Way
-from gpunode.router import server
+from gpunode.router import process
 from gpunode.router.api.dialects import dialect_of
 from gpunode.router.api.errors import Refusal
 from gpunode.router.api.reply import refusal_response
@@ -138,14 +136,7 @@ async def serve(
             forwarder.handle, access_log=None, handler_cancellation=True, auto_decompress=False
         )
         runner = web.ServerRunner(listener, shutdown_timeout=0.5)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        try:
-            await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
-        except OSError:
-            fix = "end the program that has it, such as gpunode tunnel, or choose another port"
-            raise GpunodeError(f"cannot listen on port {port}; {fix}") from None
-        announce(runner.addresses[0][1])
+        announce(await process.listen(runner, port, stack))
 
         def follow() -> None:
             for profile in later:
@@ -153,22 +144,10 @@ async def serve(
                     loop.call_soon_threadsafe(forwarder.follow, profile)
 
         threading.Thread(target=follow, daemon=True).start()
-        await ending.wait()
-        deadline = time.monotonic() + server.FINISHING_SECONDS
-        while forwarder.running.total() and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        await process.finish(ending, forwarder.running.total)
 
 
 def run(
     first: Profile, later: Iterable[Profile], port: int, announce: Callable[[int], None]
 ) -> None:
-    """Serves on loopback, and ends as the router itself does."""
-
-    async def main() -> None:
-        loop, ending = asyncio.get_running_loop(), asyncio.Event()
-        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(ending.set))
-        await serve(first, later, port, announce, ending)
-
-    server.allow_many_files()
-    with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(main())
+    process.run(lambda ending: serve(first, later, port, announce, ending))

@@ -2,31 +2,14 @@
 
 import asyncio
 import contextlib
-import signal
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from aiohttp import web
 
-from gpunode.common.errors import GpunodeError
-from gpunode.router import usage
+from gpunode.router import process, usage
 from gpunode.router.app import App
 from gpunode.router.parts import Parts, Source
-
-FINISHING_SECONDS = 120
-
-
-def allow_many_files() -> None:
-    """Raises the limit of open files, since each stream takes two and macOS starts with 256."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = 65_536 if hard == resource.RLIM_INFINITY else hard
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
 async def serve(
@@ -46,31 +29,11 @@ async def serve(
             shutdown_timeout=0.5,
             read_bufsize=1 << 15,
         )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        try:
-            await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
-        except OSError:
-            fix = "end the program that has it, or choose another port"
-            raise GpunodeError(f"the router cannot listen on port {port}; {fix}") from None
-        announce(runner.addresses[0][1])
-        await ending.wait()
-        # It keeps listening, since its successor can start only once it has ended.
-        deadline = time.monotonic() + FINISHING_SECONDS
-        while parts.clients.running.total() and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        announce(await process.listen(runner, port, stack))
+        await process.finish(ending, parts.clients.running.total)
 
 
 def run(
-    source: Source, port: int, folder: Path, announce: Callable[[int], None] | None = None
+    source: Source, port: int, folder: Path, announce: Callable[[int], None] = lambda port: None
 ) -> None:
-    """Serves on loopback. SIGTERM lets running answers finish, and Ctrl-C ends it at once."""
-
-    async def main() -> None:
-        loop, ending = asyncio.get_running_loop(), asyncio.Event()
-        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(ending.set))
-        await serve(source, port, folder, announce or (lambda port: None), ending)
-
-    allow_many_files()
-    with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(main())
+    process.run(lambda ending: serve(source, port, folder, announce, ending))

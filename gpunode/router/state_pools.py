@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from gpunode.clouds.lifecycle import power
 from gpunode.common.params.pools import Member, Pool
+from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.control.state import Node, State
 from gpunode.plan.steps import kinds
 from gpunode.state.login import Login
@@ -22,15 +23,17 @@ def _port(node: Node) -> int:
     return kinds.LIMITS.params_of(step).get("router_port", 0) if step else 0
 
 
-def _obstacle(node: Node) -> str:
+def _obstacle(node: Node, router_key: str) -> str:
     if node.parking.is_wanted:
         return "the stack file says state: parked"
     if not (node.login and _port(node)) or (node.claim and not node.instance):
         return "it is not set up; run pulumi up"
-    return "it has pending steps; run pulumi up" if node.pending else ""
+    keys = node.base_step["secrets"].get("api_keys", {}) if node.base_step else {}
+    is_pending = node.pending or keys.get(ROUTER_CLIENT) != router_key
+    return "it has pending steps; run pulumi up" if is_pending else ""
 
 
-def _member(node: Node) -> Member:
+def _member(node: Node, router_key: str) -> Member:
     member: Member = {
         "node": node.name,
         "first_name": node.first_name,
@@ -43,7 +46,7 @@ def _member(node: Node) -> Member:
         member["login"] = way_in(node.login)
     if node.machine and node.instance:
         member["machine"] = power.handle_of(node.machine)
-    if obstacle := _obstacle(node):
+    if obstacle := _obstacle(node, router_key):
         member["obstacle"] = obstacle
     return member
 
@@ -63,7 +66,10 @@ def of(state: State) -> list[Pool]:
             "group": group,
             "scale": scales.get(group),
             "is_cluster": any(map(_is_a_head, nodes)),
-            "members": [_member(node) for node in sorted(nodes, key=lambda n: not _is_a_head(n))],
+            "members": [
+                _member(node, state.router_key)
+                for node in sorted(nodes, key=lambda n: not _is_a_head(n))
+            ],
         }
         for group, nodes in groups.items()
     ]

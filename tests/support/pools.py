@@ -99,7 +99,7 @@ class OnThisMachine(Site):
         }
 
     def running(self):
-        return int(not (self._stack.local("chat-0") / "state/parked.json").exists())
+        return int(not any(self._stack.local("chat-0").glob("**/state/parked.json")))
 
 
 class PoolStack:

@@ -31,7 +31,7 @@ class Node:
 
 
 class Pool:
-    def __init__(self, scale, count, now, boot=120, budget=None):
+    def __init__(self, scale, count, now, boot=120, budget=None) -> None:
         self.scale, self.now, self.boot, self.budget = scale, now, boot, budget
         self.nodes = [Node() for _ in range(count)]
         self.decision = policy.Decision()
