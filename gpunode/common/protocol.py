@@ -274,6 +274,7 @@ STEP_STATES: Call[LayoutArgs, dict[str, StepState]] = Call("step_states")
 # A cluster's head waits for this in the middle of a restart, once it has noted `HEAD_IS_STOPPED`.
 START_HEAD: Call[StepArgs, None] = Call("start_head")
 
+RESTART, RESUMED = "restart", "resumed"  # the actions of a `serve` step that change no setting
 HEAD_IS_STOPPED = "waiting for the other nodes of the cluster to restart"
 
 

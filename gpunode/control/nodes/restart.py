@@ -9,10 +9,10 @@ from typing import NamedTuple
 from gpunode.common import protocol
 from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.common.params.step import StepRequest
+from gpunode.common.protocol import RESTART
 from gpunode.control import endpoints
 from gpunode.control.parallel import for_each
 from gpunode.control.state import Node, State
-from gpunode.node.job.records import RESTART
 from gpunode.remote import pool, steps
 from gpunode.remote.cluster import Rank, Ranks
 from gpunode.state.resources.step import request_of, workers_of

@@ -13,15 +13,14 @@ from typing import TypedDict, cast
 from gpunode.common import files
 from gpunode.common.host import LayoutRecord
 from gpunode.common.params.step import StepRecord, StepRequest
-from gpunode.common.protocol import RunOutcome
+from gpunode.common.protocol import RESTART, RESUMED, RunOutcome
 from gpunode.node.job import exposed_records
 from gpunode.node.job.context import AnyJob, Job, Sink, discard
 from gpunode.node.layout import Layout
 from gpunode.node.system import locks
 
 FORMAT = 1
-RESTART, RESUMED = "restart", "resumed"
-UNCHANGING = (RESTART, RESUMED)  # the actions that change no setting
+_UNCHANGING = (RESTART, RESUMED)
 _RUNS_KEPT = 3
 
 
@@ -136,7 +135,7 @@ class StepFiles:
 
     def _last_change(self) -> Path | None:
         runs = reversed(self.runs())
-        return next((run for run in runs if read_run(run).get("action") not in UNCHANGING), None)
+        return next((run for run in runs if read_run(run).get("action") not in _UNCHANGING), None)
 
     def last_change(self) -> Run:
         """Returns the last run that could change a setting. No other mends a failed change."""

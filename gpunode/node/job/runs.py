@@ -12,6 +12,7 @@ from gpunode.common.protocol import RunEvent, RunOutcome
 from gpunode.node import steps
 from gpunode.node.job import spawner
 from gpunode.node.job.journal import JournalReader
+from gpunode.common.protocol import 
 from gpunode.node.job.records import (
     RESTART,
     RunnerRequest,

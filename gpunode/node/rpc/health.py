@@ -60,7 +60,9 @@ def _written_version(install: Install, is_an_image: bool) -> str | None:
 def _engine(stored: StepFiles, params: ServeParams) -> EngineHealth:
     manager, name = services.manager(stored.layout), f"engine.{params['name']}"
     pid, count = manager.pid(name) or 0, restarts.count(manager, name)
-    if pid and (name, pid) not in _told and (version := _told_version(stored, params)):
+    # conda-forge's llama.cpp calls itself build 1, and a conda package is pinned anyway.
+    is_asked = pid and params["install"]["method"] != "conda" and (name, pid) not in _told
+    if is_asked and (version := _told_version(stored, params)):
         _told[name, pid] = version
     is_an_image = engines.of(stored.job(stored.recorded_request()), params).runs_in_docker()
     return {

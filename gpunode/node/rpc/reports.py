@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gpunode.common.protocol import StepState
+from gpunode.common.protocol import RESTART, StepState
 from gpunode.node import steps
-from gpunode.node.job.records import RESTART, StepFiles
+from gpunode.node.job.records import StepFiles
 from gpunode.node.job.runs import CUT_OFF
 from gpunode.node.layout import Layout
 

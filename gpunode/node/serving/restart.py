@@ -13,9 +13,10 @@ from pathlib import Path
 from gpunode.common import files, protocol
 from gpunode.common.params.serve import ClusterRank
 from gpunode.common.params.step import Nothing
+from gpunode.common.protocol import RESTART
 from gpunode.common.step_errors import StepError
 from gpunode.node.job.context import TAIL_LINES
-from gpunode.node.job.records import RESTART, StepFiles
+from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
 from gpunode.node.serving import loopback
 from gpunode.node.serving.drain import Drain

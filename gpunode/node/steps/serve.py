@@ -15,12 +15,13 @@ from gpunode.common.params.serve import (
     ServeResult,
 )
 from gpunode.common.params.step import Nothing
+from gpunode.common.protocol import RESTART, RESUMED
 from gpunode.common.step_errors import StepError
 from gpunode.node import services
 from gpunode.node.access import entrances
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import TAIL_LINES
-from gpunode.node.job.records import RESTART, RESUMED, StepFiles
+from gpunode.node.job.records import StepFiles
 from gpunode.node.limits import parking
 from gpunode.node.limits.folder import Folder
 from gpunode.node.serving import gate, proxy, restart, resumed, served

@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
+from gpunode.common.protocol import RESTART
 from gpunode.common.step_errors import StepError
 from gpunode.node import services
-from gpunode.node.job.records import RESTART, StepFiles
+from gpunode.node.job.records import StepFiles
 from gpunode.node.rpc import health, reports
 from gpunode.node.serving import restart
 from gpunode.node.serving.liveness.monitor import Monitor
