@@ -8,13 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpunode.common.params.step import StepRequest
-from gpunode.common.protocol import RunEvent, RunOutcome
+from gpunode.common.protocol import RESTART, RunEvent, RunOutcome
 from gpunode.node import steps
 from gpunode.node.job import spawner
 from gpunode.node.job.journal import JournalReader
-from gpunode.common.protocol import 
 from gpunode.node.job.records import (
-    RESTART,
     RunnerRequest,
     StepFiles,
     read_run,
