@@ -27,7 +27,7 @@ def command(
     stack: Stack = None,
 ) -> None:
     """Ask a model. It needs no running tunnel."""
-    from gpunode.control import chat
+    from gpunode.control.using import chat
     from gpunode.remote.errors import Unreachable
 
     own, sampling = read_profile(profile, stack, client), chat.Sampling(max_tokens, temperature)

@@ -94,7 +94,7 @@ def _needs_certificate(profile: "Profile", endpoint: "Endpoint") -> bool:
 
 def _tls_variables(profile: "Profile", endpoint: "Endpoint") -> dict[str, str]:
     """Writes the files that an HTTPS endpoint needs, and returns the variables that name them."""
-    from gpunode.control import trust
+    from gpunode.control.using import trust
 
     if endpoint.access != "https":
         return {}

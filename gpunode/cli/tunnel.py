@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Serve the outputs' URLs over SSH until Ctrl-C. It reconnects, and follows the stack."""
     from gpunode.control import clients
-    from gpunode.control.tunnels import Tunnels
+    from gpunode.control.using.tunnels import Tunnels
 
     follower = follow(profile, stack, clients.running_profile, lambda own: own)
     first = follower.current

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from gpunode.common.errors import GpunodeError
-from gpunode.control import chat
 from gpunode.control.profile import Profile
+from gpunode.control.using import chat
 from tests.support.profiles import endpoint
 
 DEAD = 1  # a port

@@ -3,9 +3,10 @@
 import pytest
 
 from gpunode.common.errors import GpunodeError
-from gpunode.control import chat, clients, endpoints
+from gpunode.control import clients, endpoints
 from gpunode.control.profile import Profile
 from gpunode.control.state import State
+from gpunode.control.using import chat
 from tests.support.profiles import add_router
 
 SERVING = ("hyperstack-0", "local-0", "own", "vast-0")
