@@ -7,7 +7,7 @@ from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
 from gpunode.common.interval_store import IntervalStore
 from gpunode.common.spending import Interval, Prices
-from gpunode.node.limits import ledger
+from gpunode.node.limits import intake
 from gpunode.node.limits.clock import LONGEST_REBOOT
 
 _GLANCE = 0.001  # seconds; an interval needs a length
@@ -24,7 +24,7 @@ class Sightings:
 
     def _keep(self, intervals: Iterable[Interval]) -> None:
         now = time.time()
-        self.intervals = ledger.until([*self.intervals, *intervals], now, spending.month_of(now)[0])
+        self.intervals = intake.until([*self.intervals, *intervals], now, spending.month_of(now)[0])
 
     def read(self, store: IntervalStore) -> None:
         """Takes in what a router, the commands and earlier runs have recorded."""
@@ -35,7 +35,7 @@ class Sightings:
             self.problem = str(error)
 
     def add(self, intervals: Iterable[Interval]) -> None:
-        self._keep(past := ledger.until(intervals, time.time()))
+        self._keep(past := intake.until(intervals, time.time()))
         try:
             if self._store:
                 self._store.add(self._name, past)

@@ -13,7 +13,7 @@ from gpunode.common.params.limits import counts_use
 from gpunode.common.protocol import LimitsReport
 from gpunode.common.spending import Interval
 from gpunode.node.layout import Layout
-from gpunode.node.limits import ledger
+from gpunode.node.limits import intake
 from gpunode.node.limits.clock import Clock, Settings
 from gpunode.node.limits.ledger import Ledger
 from gpunode.node.system import locks
@@ -61,10 +61,10 @@ class Folder:
     def intervals(self, told: list[Interval]) -> list[Interval]:
         """Stores the intervals that another witness tells, and returns all that the node knows."""
         unsaved, now = self.read_clock().get("unsaved", []), time.time()
-        if told := ledger.until(told, now):
+        if told := intake.until(told, now):
             with contextlib.suppress(OSError):  # the caller keeps them too
                 self.ledger.add(told)
-        return ledger.until([*self.ledger.read(), *unsaved, *told], now)
+        return intake.until([*self.ledger.read(), *unsaved, *told], now)
 
     def watches_use(self) -> bool:
         """Says whether `idle` is in force. After a failed `up` the stack file may say otherwise."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 import threading
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ from gpunode.common.params.volume import VolumeParams
 from gpunode.common.spending import Interval
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
+from gpunode.node.limits import intake
 from gpunode.node.system import locks
 
 FORMAT = 1
@@ -24,37 +24,15 @@ _MOST = 10_000  # by number and not by age, so that a wrong clock deletes none
 _LARGEST_FILE = 16 << 20
 
 
-def checked(start: object, end: object, running: object, price: object) -> Interval:
-    """Makes an interval of values from outside, or raises ValueError."""
-    if not isinstance(running, bool):
-        raise ValueError("running is neither true nor false")
-    return {
-        "start": amount(start),
-        "end": amount(end),
-        "running": running,
-        "usd_per_hour": amount(price),
-    }
-
-
-def amount(value: object) -> float:
-    if not isinstance(value, (int, float)) or not 0 <= value < 1e12:
-        raise ValueError("a number is missing or out of range")
-    return value
-
-
-def until(intervals: Iterable[Interval], now: float, since: float = -math.inf) -> list[Interval]:
-    """Merges the intervals that end after `since`, and cuts off what a wrong clock put ahead."""
-    recent = (one for one in intervals if one["end"] > since)
-    return spending.merged({**one, "end": min(one["end"], now)} for one in recent)
-
-
 def _read(path: Path) -> list[Interval]:
     try:
         # The volume's folder may be the engines' own, so the name may lead anywhere.
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 return []
-            return [checked(*row) for row in json.loads(file.read(_LARGEST_FILE))["intervals"]]
+            return [
+                intake.checked(*row) for row in json.loads(file.read(_LARGEST_FILE))["intervals"]
+            ]
     except (OSError, ValueError, LookupError, TypeError):
         return []
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpunode.common import files, spending
 from gpunode.common.spending import Interval, Spent
-from gpunode.node.limits import clock, ledger
+from gpunode.node.limits import clock, intake
 from gpunode.node.limits.clock import Clock, Moment, Settings
 from gpunode.node.limits.ledger import Ledger
 
@@ -84,7 +84,7 @@ class Meter:
             self._now = now
             # A clock that is put right may lead back into the month before.
             since = spending.month_of(now.time)[0] - 31 * spending.DAY
-            self._known = ledger.until([*self._known, *new], math.inf, since)
+            self._known = intake.until([*self._known, *new], math.inf, since)
             self._allow(ran)
             known, is_due = self._known, now.age >= self._next_save
             if is_due:
@@ -117,12 +117,12 @@ class Meter:
             now = self._now.time
             start = spending.month_of(now)[0]
             before = spending.totals(self._known, start, now)
-            self._known = spending.merged([*self._known, *ledger.until(told, now)])
+            self._known = spending.merged([*self._known, *intake.until(told, now)])
             after = spending.totals(self._known, start, now)
             if after.running_seconds - before.running_seconds > _NEWS_SECONDS:
                 self._next_save = -math.inf
             self._allow(0)
-            return ledger.until(self._known, now, start)
+            return intake.until(self._known, now, start)
 
     def left(self) -> dict[str, float]:
         with self._lock:

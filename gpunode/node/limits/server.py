@@ -15,7 +15,7 @@ from typing import Any
 from gpunode.common import leases
 from gpunode.common.leases import Ask
 from gpunode.node.layout import Layout
-from gpunode.node.limits import ledger, router_key
+from gpunode.node.limits import intake, router_key
 from gpunode.node.limits.desk import Desk
 
 _LARGEST_BODY = 1 << 20
@@ -30,10 +30,10 @@ def _ask(body: bytes) -> Ask:
     if not isinstance(holder, str) or not 0 < len(holder) <= _LONGEST_HOLDER:
         raise ValueError("holder is no name")
     intervals = [
-        ledger.checked(one["start"], one["end"], one["running"], one["usd_per_hour"])
+        intake.checked(one["start"], one["end"], one["running"], one["usd_per_hour"])
         for one in given["intervals"]
     ]
-    return {"holder": holder, "seconds": ledger.amount(given["seconds"]), "intervals": intervals}
+    return {"holder": holder, "seconds": intake.amount(given["seconds"]), "intervals": intervals}
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -124,6 +124,8 @@ WantedBy=multi-user.target
         output_of("systemctl", "reset-failed", _unit(name))
 
     def restart(self, job: Job, name: str) -> None:
+        # A unit that is stopped between two tries would keep its count of restarts.
+        output_of("systemctl", "reset-failed", _unit(name))
         job.run(["systemctl", "restart", _unit(name)], f"systemd could not start {_unit(name)}")
 
     def start_all(self, job: Job) -> None:

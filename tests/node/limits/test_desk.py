@@ -196,6 +196,24 @@ def test_a_pools_grace_ends_when_its_engines_answer(dog):
     assert dog.boot(off=HOUR).tick(100) == {"idle": 800}
 
 
+def test_a_pools_worker_is_not_idle_while_its_head_boots_and_loads(tmp_path, monkeypatch):
+    head, worker = (Dog(tmp_path / name, monkeypatch) for name in ("head", "worker"))
+    monkeypatch.setattr(Moment, "now", lambda: worker.now)
+    files.write_json(head.layout.services / "engine.e/probe.json", {"address": 1})
+    files.write_json(worker.layout.services / "engine.e/probe.json", {"address": None})
+    head.start()
+    worker.start()
+    port, addresses = loopback.free_port(), ["127.0.0.1", "127.0.0.2"]
+    head.settings["peers"] = {"address": addresses[0], "others": addresses[1:], "port": port}
+    worker.settings["peers"] = {"address": addresses[1], "others": addresses[:1], "port": port}
+    assert worker.boot(off=HOUR).tick(100) == {"idle": 800}
+    head.start()
+    eventually(lambda: worker.tick(0)["idle"] == 600, 30)
+    head.process._peers.used -= 500
+    head.process.tick()  # its engine still does not answer
+    assert worker.tick(500)["idle"] > 400
+
+
 PRICES = {"running": 2, "parked": 0.1}
 DAILY = {"idle": 1e9, "budget": {"hours_per_day": 3}, "prices": PRICES}
 
