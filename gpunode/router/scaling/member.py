@@ -22,7 +22,7 @@ from gpunode.spec.addresses import in_url
 _ASK_SECONDS, _DRAIN_SECONDS, _SAVE_SECONDS = 10, 3600, 30
 _KNOCK_SECONDS = 0.2
 
-Found = Literal["unknown", "parked", "changing", "running", "gone"]
+Found = Literal["unknown", "parked", "starting", "stopping", "running", "gone"]
 
 _log = logging.getLogger("gpunode.router")
 
@@ -79,6 +79,7 @@ class Member:
         self._intervals: list[spending.Interval] = []
         self._has_news = True  # for the watchdog
         self._saved = 0.0
+        self.since = time.monotonic()  # when `found` last changed
         self._running_at: float | None = None  # when it was last seen to run, unless it stopped
 
     @property
@@ -99,6 +100,7 @@ class Member:
             now = time.time()
             self._merge([spending.interval(now, now + 1, False, self.entry["prices"])])
         was, self.found, self.place = self.found, found, place
+        self.since = self.since if found == was else time.monotonic()
         if found != was or time.monotonic() - self._saved > _SAVE_SECONDS:
             await self._save()
         self.judge_budget()
@@ -161,7 +163,9 @@ class Member:
                 if self.found == "unknown":  # it may serve although its cloud is down
                     self.place = self.place or machine.last_place()
             else:
-                await self._become(seen.state, seen.place)
+                # A cloud does not say which way a machine is going, but its last state does.
+                way: Found = "stopping" if self.found in ("running", "stopping") else "starting"
+                await self._become(way if seen.state == "changing" else seen.state, seen.place)
         self.problem = unheard
         is_set_up = entry["port"] and ("login" in entry or not entry.get("obstacle"))
         if is_set_up and (not machine or self.place):
@@ -207,12 +211,15 @@ class Member:
     async def stay(self, lease: float) -> None:
         """Lets requests through again, after a drain that no parking followed."""
         self.is_drained = False
-        with contextlib.suppress(GpunodeError):  # the watchdog does so itself after a while
-            await self._ask(leases.RESUME, lease)
+        if self.found == "stopping":  # its cloud has refused
+            await self.observe(0)
+        if self.found == "running":
+            with contextlib.suppress(GpunodeError):  # the watchdog does so itself after a while
+                await self._ask(leases.RESUME, lease)
 
     async def switch_off(self) -> None:
         if machine := self.machine:
-            await self._become("changing")
+            await self._become("stopping")
             await machine.park()
             await self._become("parked")
         self.is_drained = False

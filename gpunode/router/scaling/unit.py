@@ -59,11 +59,11 @@ class Unit:
             return "gone"
         if "unknown" in found:
             return "unknown"
-        if "changing" in found or any(member.is_leaving for member in self.members):
+        if "stopping" in found or any(member.is_leaving for member in self.members):
             return "parking"
         if "parked" in found:
             return "parked"
-        return "waking" if self._is_our_start else "running"
+        return "waking" if self._is_our_start or "starting" in found else "running"
 
     @property
     def spent(self) -> spending.Spent | None:
@@ -84,7 +84,7 @@ class Unit:
             return "it was parked by hand, until gpunode resume"
         if self.state == "gone":
             return "its machine is gone; gpunode resume rents another"
-        if self.state in ("running", "waking"):
+        if self.state == "running" or self._action == "waking" or self._is_our_start:
             return ""
         obstacles = (member.entry.get("obstacle") for member in self.members)
         return next(filter(None, obstacles), self._failure if self.backoff else "")
@@ -123,9 +123,9 @@ class Unit:
         now = time.monotonic()
         if (is_chosen, is_ready) != (self.is_chosen, self.is_ready):
             self._nudge.set()
-        if is_chosen and self.state == "parked" and not self.is_frozen:
-            self._nudge.set()
         self.is_chosen, self.is_ready = is_chosen, is_ready
+        if not self._action and self._may_wake():
+            self._nudge.set()
         if not any(member.found == "running" for member in self.members):
             self._park_at = self._due = math.inf
             return
@@ -157,11 +157,12 @@ class Unit:
     def _pause(self) -> float:
         if self.state in ("parked", "gone"):
             return _LOOK_IF_PARKED
+        is_new = any(time.monotonic() - member.since < AILING_SECONDS for member in self.members)
         is_sure = self.state == "running" and self.is_ready
-        return self._lease / 4 if is_sure or time.monotonic() > self._due else _LOOK_IF_UNSURE
+        return _LOOK_IF_UNSURE if is_new and not is_sure else self._lease / 4
 
     def _may_wake(self) -> bool:
-        is_asleep = self.state == "parked" or (self.state == "unknown" and self.has_looked)
+        is_asleep = self.has_looked and any(member.found != "running" for member in self.members)
         return self.is_chosen and is_asleep and not (self.is_frozen or self.bar)
 
     async def _step(self) -> None:

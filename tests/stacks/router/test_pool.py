@@ -119,25 +119,24 @@ def its_nodes_park_after_the_router_is_killed(pool, step):
     cloud, client = pool.site.cloud, client_of(pool)
     with pool.router() as router:
 
-        def kill_at(state):
-            def after_call(request):
-                if pool.site.asks_for(request, state) and router.poll() is None:
-                    os.killpg(router.pid, signal.SIGKILL)
-
-            cloud.after_call = after_call
+        def kill():
+            os.killpg(router.pid, signal.SIGKILL)
+            router.wait()
 
         if step == "starting":
-            kill_at("running")
+            cloud.after_call = lambda call: pool.site.asks_for(call, "running") and kill()
             assert steady.Request(is_streamed=True).send(client).error
         elif step == "serving":
             with steady.Crowd(client):
                 eventually(lambda: len(pool.answering_nodes()) == 3, 180)
-                os.killpg(router.pid, signal.SIGKILL)
+                kill()
         else:  # the node is drained, and the cloud has not stopped it
             assert steady.Request(is_streamed=True).send(client).is_whole
-            cloud.switch_on("stop_fails", times=1)
-            kill_at("stopped")
-        router.wait(120)
-        assert pool.site.running()
-    cloud.after_call = lambda request: None
+            cloud.switch_on("stop_fails")
+            calls = len(cloud.calls)
+            eventually(lambda: any(pool.site.asks_for(c, "stopped") for c in cloud.calls[calls:]))
+            kill()
+            cloud.switch_off("stop_fails")
+        cloud.after_call = lambda call: None
+        assert router.returncode and pool.site.running()
     pool.await_running(0)
