@@ -37,7 +37,8 @@ class FileSource:
 
 def main() -> None:
     table, port, folder = sys.argv[1:]
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("gpunode.router").setLevel(logging.INFO)
     try:
         server.run(FileSource(Path(table)), int(port), Path(folder))
     except GpunodeError as error:

@@ -169,6 +169,8 @@ class Unit:
         if not self._may_wake():  # a wake takes its own look
             lease = self._lease if self.is_chosen else 0
             await _together(member.observe(lease) for member in self.members)
+            if self._may_wake():  # it was chosen as a running one, so the pool must choose again
+                self.is_chosen = False
         runs = any(member.found == "running" for member in self.members)
         self._is_our_start = self._is_our_start and runs
         if not self.scale or self.is_frozen or self.pause:
