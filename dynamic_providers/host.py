@@ -20,6 +20,7 @@ from dynamic_providers._shared.run_state import Spot, this_run
 from gpunode.common.errors import GpunodeError
 from gpunode.common.facts import HostSummary
 from gpunode.common.host import Owner
+from gpunode.remote.errors import Unreachable
 from gpunode.state import notices
 from gpunode.state.host_requirements import HostRequirements
 from gpunode.state.login import SECRET_FIELDS, Connection, Login
@@ -290,9 +291,9 @@ class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
             if is_in_a_cloud(olds) and presence.look(spot).state == "parked":
                 return olds | {"problem": ""}
             ResourceLog(olds).warn(f"{error}. It stays in the state as it was.")
+            if isinstance(error, Unreachable) and _is_scaled(olds) and is_in_a_cloud(olds):
+                return olds | {"problem": ""}  # a router may have started it a moment ago
             if _is_silent(error.message):
-                if _is_scaled(olds) and is_in_a_cloud(olds):
-                    return olds | {"problem": ""}  # a router may have started it a moment ago
                 this_run().silent.add(olds["machine"])
             return olds | {"problem": error.message}
 

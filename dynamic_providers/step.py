@@ -156,6 +156,10 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
     SECRET_OUTPUTS = ("applied",)  # a weak secret could be guessed from it
     COMPARED = ("node", "machine", "revision", "params", "workers", "condition")
 
+    def check(self, olds: StepInputs | None, news: StepInputs) -> None:
+        if not olds:  # a new step has no diff
+            waking.announce(news["node"], news)
+
     def changes(self, olds: StepProperties, news: StepInputs) -> list[str]:
         changed = super().changes(olds, news)
         if pending.lasting(olds["secrets"]) != pending.lasting(news["secrets"]):

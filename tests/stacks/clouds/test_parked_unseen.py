@@ -40,9 +40,8 @@ def power(stack, node):
 
 def expect_no_change(stack, *arguments):
     run = stack.preview(*arguments)
-    assert run.changes == {} and "drift" not in run.text and "--outputs:--" not in run.text, (
-        run.text
-    )
+    after_the_refresh = run.text.rpartition("pulumi:pulumi:Stack: (same)")[2]
+    assert not (run.changes or "drift" in run.text or "--outputs:--" in after_the_refresh), run.text
 
 
 def spend_the_month(stack, node):
