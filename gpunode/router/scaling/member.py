@@ -147,7 +147,8 @@ class Member:
         standing = await self._watchdog.ask(path, around.node_key, ask, seconds)
         self.has_answered, self._has_news, self.problem = True, False, ""
         self.is_held = standing["is_held"]
-        self._merge(standing["intervals"])
+        now = time.time()  # the node's clock may be ahead, and a stored interval stays for ever
+        self._merge([{**one, "end": min(one["end"], now)} for one in standing["intervals"]])
         self.is_leaving = standing["is_leaving"]
         await self._become("parked" if standing["is_parked"] else "running", self.place)
         return standing
