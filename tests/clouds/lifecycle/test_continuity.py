@@ -11,6 +11,7 @@ from gpunode.spec.loading.problems import SpecError
 from gpunode.state.past import Past, PastNode
 from tests.support.nodes import MACHINES, Node, new_process
 from tests.support.plans import plan
+from tests.support.stacks import LLAMACPP
 
 DEFAULT_IMAGE = "Ubuntu Server 24.04 LTS R570 CUDA 12.8 with Docker"
 VOLUME = {"volume": {"size_gb": 1, "keep": False}}
@@ -200,3 +201,23 @@ def test_a_volume_that_a_list_leaves_out_is_not_forgotten(hyperstack, clock, kno
     volume["_listed_from"] = clock.now() + (35 if known_by == "a later list" else 1e6)
     node.destroy()
     assert hyperstack.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("is_guarded", "is_pending", "if_taken", "wakes"),
+    [
+        (True, True, "fail", False),
+        (True, False, "replace", False),
+        (True, True, "replace", True),
+        (False, False, "fail", True),
+    ],
+)
+def test_a_pools_machine_resumes_for_a_first_watchdog_or_to_be_replaced(
+    vast, is_guarded, is_pending, if_taken, wakes
+):
+    past = past_of(Node("vast").up())
+    old = past.nodes["chat-0"]
+    old.guarded, old.is_pending = {old.instance} if is_guarded else set(), is_pending
+    group = {"machine": MACHINES["vast"] | {"if_taken": if_taken}, "scale": {}}
+    [node] = planned({"chat": group | {"engines": {"llamacpp": LLAMACPP}}}, past, router={})
+    assert node.rental.parking.intent.wakes is wakes
