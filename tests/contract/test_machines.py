@@ -4,11 +4,20 @@ import contextlib
 import json
 import os
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from gpunode.clouds.lifecycle.power import Power, handle_of
+from gpunode.remote import pool
+from gpunode.remote.ssh.link import Link
+from gpunode.spec.addresses import in_url
 from gpunode.spec.providers import registry
 from gpunode.spec.stack import API_KEYS
+from gpunode.state import properties
+from gpunode.state.login import Login
+from gpunode.state.resources.machine import rental_of
 from tests.simulators.hyperstack import Hyperstack
 from tests.simulators.server import TIME_SCALE
 from tests.simulators.toy import Toy
@@ -107,6 +116,26 @@ def stack(kind, tmp_path):
     stack.__exit__()
 
 
+def it_parks_and_starts_without_pulumi(stack, kind):
+    quiet = SimpleNamespace(progress=lambda text: None, note=print, warn=print)
+    machine = next(map(properties.unpack, stack.checkpoint().of_kind("Machine")), None)
+    if not machine or not registry.spec_of(machine["provider"]).CAN_PARK:
+        return
+    with mock.patch.dict(os.environ, kind.environment):
+        power = Power(handle_of(machine), lambda name: None)
+        assert power.look().state == "running"
+        power.park(quiet)
+        assert power.look().state == "parked"
+        host, port = power.start(quiet).place
+    address = f"{machine['address'].partition('@')[0]}@{in_url(host)}:{port}"
+    keys = {key: machine[key] for key in ("host_key", "private_key")}
+    login = Login(
+        address=address, jump=rental_of(machine).machine.jump_hosts, is_rented=True, **keys
+    )
+    with contextlib.closing(pool.retry_ssh(lambda: Link(login), login, 600, print)) as link:
+        assert link.run("sh", "test -s ~/note").status == 0
+
+
 @pytest.mark.timeout(4 * 3600 if REAL else 900)
 def test_a_groups_life(kind, stack):
     def scale(count):
@@ -139,6 +168,8 @@ def test_a_groups_life(kind, stack):
     with stack.tunnel():
         for url in endpoint.urls.values():
             assert "Paris" in answer(url, outputs.api_key(), endpoint.models[0])
+
+    it_parks_and_starts_without_pulumi(stack, kind)
 
     stack.destroy()
     assert stack.resources() == set()

@@ -194,6 +194,7 @@ REPORT = {
     "config": CONFIG,
     "ranks": meet(OPTIONS) if OPTIONS.nnodes > 1 else {},
 }
+socketserver.TCPServer.request_queue_size = 128  # a burst must not overflow it
 if IS_VLLM and OPTIONS.uds:
     socketserver.ThreadingUnixStreamServer(OPTIONS.uds, Handler).serve_forever()
 http.server.ThreadingHTTPServer((OPTIONS.host, OPTIONS.port), Handler).serve_forever()
