@@ -68,6 +68,10 @@ def test_the_slowest_engine_sets_the_target_and_a_cluster_counts_as_one_node():
         ({"access": "https"}, "access.mode: is https, but with scale only the router"),
         ({"metrics": True}, "chat.metrics: cannot be read with scale"),
         ({"agents": {"a": {"binary": {"path": "/a"}, "files": KEY_FILE}}}, "key: uses api_keys"),
+        (
+            VAST | {"agents": {"a": {"binary": {"path": "/a"}, "env": {"AT": "{{ address }}"}}}},
+            "env.AT: uses address, but with scale each wake may change it",
+        ),
         (HYPERSTACK, "limits.enforced_by: is missing"),
         ({"limits": {"hours_per_day": 25}}, "hours_per_day: must be 24 or less"),
         ({"limits": {"hours_per_day": ""}}, "hours_per_day: is blank"),

@@ -1,5 +1,6 @@
 """Fills in an agent's arguments, variables and files."""
 
+import contextlib
 import functools
 import re
 import shlex
@@ -99,11 +100,17 @@ def _has_secrets(template: str) -> bool:
     return bool(jinja2.meta.find_undeclared_variables(_jinja.parse(template)) & _SECRET_NAMES)
 
 
-def uses_api_keys(template: str) -> bool:
-    try:
-        return "api_keys" in jinja2.meta.find_undeclared_variables(_jinja.parse(template))
-    except jinja2.TemplateSyntaxError:
-        return False  # `problems` reports it
+def variables(plan: AgentPlan) -> Iterator[tuple[KeyPath, str]]:
+    """Yields each variable that a template uses, after the key that holds the template."""
+    spec = plan.spec
+    templates: list[tuple[KeyPath, str]] = []
+    templates += [(("command", index), word) for index, word in enumerate(spec.command)]
+    templates += [(("env", key), value) for key, value in spec.env.items()]
+    templates += [(("files", path), text) for path, text in plan.templates.items()]
+    for path, template in templates:
+        with contextlib.suppress(jinja2.TemplateSyntaxError):  # `problems` reports it
+            for name in sorted(jinja2.meta.find_undeclared_variables(_jinja.parse(template))):
+                yield path, name
 
 
 def _fill(template: str, names: Json, path: KeyPath) -> str:

@@ -15,6 +15,7 @@ from gpunode.plan.steps.custom import secret_named
 from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.agents import Agent, split_control_plane
 from gpunode.spec.loading.problems import KeyPath, Problems
+from gpunode.spec.providers.rented import RentedMachine
 from gpunode.spec.stack import Group, Stack
 from gpunode.state.host_requirements import ControlPlane
 
@@ -182,6 +183,18 @@ def _values(draft: Draft) -> TemplateValues:
     }
 
 
+def _lacking_in_a_pool(draft: Draft) -> dict[str, str]:
+    """Returns the variables that `scale` makes useless, each with the reason and the fix."""
+    if not draft.group.scale:
+        return {}
+    found = {"api_keys": "no client's key works on the node; call the engine's engine_url"}
+    machine = draft.group.machine
+    if isinstance(machine, RentedMachine) and not machine.HAS_LASTING_ADDRESS:
+        # Whoever the agent tells it to would be sent to a stranger's machine.
+        found["address"] = "each wake may change it; have the agent find its own, or remove scale"
+    return found
+
+
 def plans(
     draft: Draft, stack: Stack, environment: Environment, problems: Problems
 ) -> dict[str, AgentPlan]:
@@ -200,8 +213,10 @@ def plans(
         if len(draft.engines) == len(draft.engine_names):  # else an engine's problem comes first
             for inner, text in agent_templates.problems(found[name], stack.node_clients):
                 problems.add([*path, *inner], text)
-        for to, template in templates.items() if draft.group.scale else ():
-            if agent_templates.uses_api_keys(template):
-                text = "uses api_keys, but with scale no client's key works on the node"
-                problems.add([*path, "files", to], f"{text}; call the engine's engine_url")
+        lacking = _lacking_in_a_pool(draft)
+        for inner, variable in agent_templates.variables(found[name]) if lacking else ():
+            if variable in lacking:
+                problems.add(
+                    [*path, *inner], f"uses {variable}, but with scale {lacking[variable]}"
+                )
     return found

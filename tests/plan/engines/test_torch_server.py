@@ -51,7 +51,7 @@ def test_a_preset_is_overridden_by_the_group_and_by_a_host():
         ({"vllm": VLLM | {"args": "--host=0.0.0.0"}}, {}, "stays on loopback"),
         ({"vllm": VLLM | {"args": "--max_model_len 9"}}, {}, "use context"),
         ({"vllm": VLLM | {"env": {"VLLM_SERVER_DEV_MODE": 1}}}, {}, "cannot be set"),
-        ({"vllm": VLLM | {"memory_share": 90}}, {}, "must be 1.0 or less"),
+        ({"vllm": VLLM | {"memory_share": 90}}, {}, "must be 1 or less"),
         ({n: VLLM | {"memory_share": 0.6} for n in ("vllm", "sglang")}, {}, "more than a GPU"),
         ({"vllm": VLLM}, {"machine": "local"}, "needs a GPU; write device: gpu"),
         ({"vllm": VLLM}, {"machine": "vast", "driver": True}, "cannot be installed on vast"),
