@@ -10,6 +10,8 @@ from dynamic_providers._shared import pausing as in_a_run
 from gpunode.common import pauses
 from gpunode.control import pausing
 from gpunode.control.state import State
+from gpunode.node.layout import Layout
+from gpunode.node.system import accounts
 from gpunode.remote import pool
 from gpunode.remote.errors import Unreachable
 from tests.support.saved_stack import SavedProject
@@ -110,3 +112,15 @@ def test_the_pause_of_gpunode_park_goes_with_its_node(state, run, name):
     run.before(node.claim or node.host)
     run.after(node.claim or node.host, None)
     assert paused(state) == {"other"}
+
+
+def test_a_real_node_gets_the_pause_and_loses_it_at_the_end(state, lab, run):
+    lab.up(lab.host())
+    host = lab.state["g-0: host"]
+    home = accounts.home(Layout.from_json(host["connection"]["layout"]), accounts.ROUTER)
+    home.mkdir(parents=True)
+    run.learn(host)
+    run.before(router_step(state.nodes["own"]) | {"node": "g-0"})
+    eventually(lambda: pauses.ALL_NODES in pauses.in_force(home))
+    run.end()
+    eventually(lambda: not pauses.in_force(home), 20)
