@@ -28,7 +28,7 @@ def _is_due(record: Record) -> bool:
 
 
 class LedgerLifecycle(Lifecycle[LedgerInputs, LedgerProperties]):
-    OUTPUTS = ("record",)
+    SECRET_OUTPUTS = ("record",)  # or `--diff` would print all that each refresh adds
     COMPARED = ("nodes",)
 
     def identity(self, props: LedgerInputs) -> str:

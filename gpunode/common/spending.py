@@ -156,5 +156,7 @@ def spent(
         Spent(name, ends[name])
         for name, seconds in left(budget, intervals, now, prices).items()
         if seconds <= min(_LEAST_RUN, whole[name] / 10)
+        # What lasts until the budget starts anew is enough. The second allows for rounding.
+        and (not seconds or seconds + 1 < ends[name] - now)
     ]
     return max(found, key=lambda one: one.until, default=None)

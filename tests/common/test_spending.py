@@ -108,3 +108,11 @@ def test_a_tiny_budget_is_not_spent_before_it_is_used():
     ran = [interval(MARCH, MARCH + 18, True, PRICES)]
     spent = spending.spent({"hours_per_day": 0.005}, ran, MARCH + 18, PRICES)
     assert str(spent) == "its hours_per_day is spent until 2027-03-02 00:00 UTC"
+
+
+@given(st.floats(0.01, 120))
+def test_a_budget_that_lasts_until_midnight_is_not_spent(before):
+    now = MARCH + DAY - before
+    assert not spending.spent(
+        {"hours_per_day": 24}, [interval(MARCH, now, True, PRICES)], now, PRICES
+    )

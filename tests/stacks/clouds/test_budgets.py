@@ -41,7 +41,8 @@ def seconds_used(stack):
 def its_hours_are_carried_to_another_machine(stack, console):
     stack.gpunode("park", "--yes")
     as_in_ci(stack).up()
-    assert not console.is_parked() and as_in_ci(stack).preview("--expect-no-changes").changes == {}
+    preview = as_in_ci(stack).preview("--expect-no-changes")
+    assert not console.is_parked() and preview.changes == {} and "intervals" not in preview.text
     used, first, started = seconds_used(stack), console.machine["id"], time.time()
     as_in_ci(stack).up(MACHINE)
     assert console.machine["id"] != first
