@@ -9,15 +9,15 @@ from typing import Any, TypedDict
 
 import pulumi
 
-from components import ledger
 from components.access_outputs import access_outputs, router_url
+from components.billing import ledger
+from components.billing.pricing import Pricing
 from components.cluster import Cluster
 from components.errors import plainly
 from components.keyring import Keyring
 from components.machines import FleetContext
 from components.models import with_model_facts
 from components.node import GpuNode, NodeEntry, expect_applied
-from components.pricing import Pricing
 from components.renaming import refuse_targets
 from components.routing import NodeParts, Routing
 from components.settings import all_keys

@@ -15,7 +15,7 @@ from dynamic_providers.host import Host
 from gpunode.common.facts import HostSummary
 from gpunode.common.params.pools import Pool
 from gpunode.common.params.router import Replica
-from gpunode.common.spending import Prices
+from gpunode.common.scaling.spending import Prices
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.router import members, reach
 

@@ -21,7 +21,7 @@ from gpunode.clouds.lifecycle import parking, removal, renting
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
 from gpunode.common import Json
 from gpunode.common.errors import GpunodeError
-from gpunode.common.spending import Prices
+from gpunode.common.scaling.spending import Prices
 from gpunode.state.login import Login
 from gpunode.state.machine_id import MachineId
 from gpunode.state.parking import Event, Phase, Policy, event_of

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import pulumi
 
 from components.routing import Routing
-from gpunode.common.spending import Prices
+from gpunode.common.scaling.spending import Prices
 from gpunode.state.resources.fleet import StoredDisk
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from gpunode.common import pauses
 from gpunode.common.errors import GpunodeError
+from gpunode.common.scaling import pauses
 from gpunode.state.resources.base import Dump, Inputs, load
 
 if TYPE_CHECKING:  # the provider's first imports must be light

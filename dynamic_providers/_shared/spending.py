@@ -11,10 +11,11 @@ from collections.abc import Iterable
 
 from dynamic_providers._shared import stack_config
 from dynamic_providers._shared.run_state import RunState, this_run
-from gpunode.common import Json, spending
+from gpunode.common import Json
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params.limits import LimitsContext
-from gpunode.common.spending import Budget
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import Budget
 from gpunode.control.cost import budgets, estimate, keeping
 from gpunode.control.cost.record import Account, Record
 from gpunode.control.cost.witnesses import Witnesses, life_of

@@ -8,8 +8,8 @@ import typer
 
 from gpunode.cli import usage
 from gpunode.cli.options import AsJson, Stack, read_state
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
+from gpunode.common.scaling import spending
 
 if TYPE_CHECKING:
     from gpunode.control.cost.report import NodeRow, Report, VolumeRow

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from gpunode.common.node_key import Key
     from gpunode.common.params.goods import Good
     from gpunode.common.params.step import StepRequest
-    from gpunode.common.pauses import Pause
-    from gpunode.common.spending import Interval
+    from gpunode.common.scaling.pauses import Pause
+    from gpunode.common.scaling.spending import Interval
 
 Args = TypeVar("Args")
 Event = TypeVar("Event")

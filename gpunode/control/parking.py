@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from gpunode.common.errors import GpunodeError
-from gpunode.common.pauses import Pause
+from gpunode.common.scaling.pauses import Pause
 from gpunode.control import pausing, present
 from gpunode.control.cost import budgets
 from gpunode.control.machines import Machines

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpunode.common import pauses
 from gpunode.common.errors import GpunodeError
-from gpunode.common.pauses import Pause
+from gpunode.common.scaling import pauses
+from gpunode.common.scaling.pauses import Pause
 from gpunode.state.login import Connection
 
 SECONDS = 30  # for which a pause outlasts the process that renews it

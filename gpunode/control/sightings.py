@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable
 
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.interval_store import IntervalStore
-from gpunode.common.spending import Interval, Prices
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.interval_store import IntervalStore
+from gpunode.common.scaling.spending import Interval, Prices
 from gpunode.node.limits import intake
 from gpunode.node.limits.clock import LONGEST_REBOOT
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypedDict, TypeVar, cast
 
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.common.params.gateway import GatewayParams
 from gpunode.common.params.router import ROUTER_CLIENT, ClientLimits
+from gpunode.common.scaling import spending
 from gpunode.control.project import ExportedResource, Project
 from gpunode.plan.drafts import natural_order
 from gpunode.plan.steps import kinds

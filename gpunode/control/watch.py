@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpunode.clouds.base import Instance
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.interval_store import IntervalStore
 from gpunode.common.protocol import LimitsReport
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.control.cost import budgets
 from gpunode.control.machines import Machines
 from gpunode.control.parallel import for_each

@@ -7,8 +7,8 @@ from gpunode.common.facts import Facts, Hardware
 from gpunode.common.host import LayoutRecord, Owner
 from gpunode.common.node_key import Key
 from gpunode.common.params.step import StepRequest
-from gpunode.common.pauses import Pause
-from gpunode.common.spending import Interval
+from gpunode.common.scaling.pauses import Pause
+from gpunode.common.scaling.spending import Interval
 from gpunode.remote.session import Session
 
 

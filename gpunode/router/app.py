@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gpunode.common.interval_store import IntervalStore
 from gpunode.common.models.ollama_names import plain_name
 from gpunode.common.params.router import ROUTER_CLIENT
+from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.router.api import body
 from gpunode.router.api.buffers import Buffer
 from gpunode.router.api.dialects import Dialect, dialect_of

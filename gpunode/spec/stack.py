@@ -24,7 +24,7 @@ from gpunode.spec.mirror import Mirror
 from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import Price, Volume
 from gpunode.spec.router import Client, Clients, RouterEntry
-from gpunode.spec.scale import ScaleEntry
+from gpunode.spec.scaling.scale import ScaleEntry
 from gpunode.spec.steps import StepEntry
 from gpunode.spec.values import (
     Duration,

@@ -11,7 +11,7 @@ from typing import Literal, NotRequired, Self, TypedDict, cast
 
 from pydantic import BaseModel, ConfigDict
 
-from gpunode.common.spending import Budget
+from gpunode.common.scaling.spending import Budget
 
 RESUME_VARIABLE = "GPUNODE_RESUME"  # `gpunode resume` names the nodes to wake in it
 

@@ -10,7 +10,7 @@ from typing import cast
 
 from gpunode.common import Json
 from gpunode.common.facts import HostSummary
-from gpunode.common.spending import Prices
+from gpunode.common.scaling.spending import Prices
 from gpunode.state import properties
 from gpunode.state.firewall import Rule
 from gpunode.state.rental import Rental

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from gpunode.cli import status as command
 from gpunode.cli import status_view
 from gpunode.cli.app import app
-from gpunode.common import pauses, spending
-from gpunode.common.interval_store import IntervalStore
+from gpunode.common.scaling import pauses, spending
+from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.control import endpoints
 from gpunode.control.nodes import routing, status
 from gpunode.control.state import State

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpunode.common import pauses
 from gpunode.common.errors import GpunodeError
+from gpunode.common.scaling import pauses
 from gpunode.control import parking
 from gpunode.control.cost import budgets
 from gpunode.control.machines import Machines

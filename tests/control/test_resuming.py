@@ -7,8 +7,8 @@ import pytest
 
 from dynamic_providers._pulumi import engine
 from gpunode.clouds import operator_address
-from gpunode.common import pauses
 from gpunode.common.errors import GpunodeError
+from gpunode.common.scaling import pauses
 from gpunode.control import clients, following, pausing, present
 from gpunode.control.machines import Machines, Unreported
 from gpunode.control.resuming import choice, waking

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.interval_store import IntervalStore
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.control.cost import budgets
 from gpunode.control.watch import Watcher
 from gpunode.remote import pool

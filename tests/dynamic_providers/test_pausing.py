@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from dynamic_providers._shared import pausing as in_a_run
-from gpunode.common import pauses
+from gpunode.common.scaling import pauses
 from gpunode.control import pausing
 from gpunode.control.state import State
 from gpunode.node.layout import Layout

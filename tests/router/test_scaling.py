@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from gpunode.common import pauses, spending
-from gpunode.common.interval_store import IntervalStore
+from gpunode.common.scaling import pauses, spending
+from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.node.layout import Layout
 from gpunode.node.limits import parking
 from gpunode.router.scaling import scaler, unit

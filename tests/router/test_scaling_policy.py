@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpunode.common import spending
+from gpunode.common.scaling import spending
 from gpunode.router.scaling import policy, schedule
 from gpunode.router.scaling.policy import Fitness
 from tests.support.pretend_pool import Pool, scale, window

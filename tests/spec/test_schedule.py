@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from gpunode.plan.router import wording
-from gpunode.spec.scale import Window
+from gpunode.spec.scaling.scale import Window
 
 WEEK = list(range(7))
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from gpunode.common import spending
+from gpunode.common.scaling import spending
 from gpunode.router.scaling import policy, schedule
 from gpunode.router.scaling.policy import Fitness
 

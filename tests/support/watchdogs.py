@@ -2,7 +2,8 @@
 
 import httpx
 
-from gpunode.common import files, leases
+from gpunode.common import files
+from gpunode.common.scaling import leases
 from gpunode.node.job.context import Job
 from gpunode.node.limits import clock, router_key
 from gpunode.node.limits.folder import Folder

@@ -7,7 +7,7 @@ from typing import Literal, TypedDict
 
 from gpunode.common.host import Mirror
 from gpunode.common.params.step import Context
-from gpunode.common.spending import Budget, Interval, Prices
+from gpunode.common.scaling.spending import Budget, Interval, Prices
 
 Enforcer = Literal["node", "watch"]
 
@@ -24,7 +24,9 @@ class _Optional(TypedDict, total=False):
     idle: float  # in seconds; this, `max_uptime` or `budget` is set
     max_uptime: float
     budget: Budget
-    router_port: int  # on loopback, if a router asks the watchdog; see `gpunode.common.leases`
+    router_port: (
+        int  # on loopback, if a router asks the watchdog; see `gpunode.common.scaling.leases`
+    )
     is_scaled: bool  # whether that router may also park and resume the node
     mirror: Mirror  # only the proxy, through which the watchdog calls its cloud
     peers: WatchdogPeers  # late

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypedDict
 
-from gpunode.common.spending import Budget, Prices
+from gpunode.common.scaling.spending import Budget, Prices
 
 
 class Window(TypedDict):
@@ -40,7 +40,7 @@ class Member(_MemberOptions):
 
     node: str
     first_name: str  # its intervals and pauses are kept under this
-    port: int  # its watchdog's, on loopback; see `gpunode.common.leases`
+    port: int  # its watchdog's, on loopback; see `gpunode.common.scaling.leases`
     budget: Budget
     prices: Prices
     boot_seconds: float  # how long its machine and its engines may take to start

@@ -4,9 +4,9 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.spending import Budget, Interval
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import Budget, Interval
 from gpunode.control.cost import estimate, keeping
 from gpunode.control.cost.record import Account, Record
 from gpunode.control.cost.witnesses import Witnesses, stack_file_keys

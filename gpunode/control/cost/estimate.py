@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpunode.common import spending
-from gpunode.common.spending import DAY, HOUR, Interval, Prices
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import DAY, HOUR, Interval, Prices
 from gpunode.control.cost.record import Account, Life, Record, Sum, dearer
 
 KEPT_DAYS = 400

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, GetPydanticSchema, PlainSerializer, PlainValidator, ValidationError
 
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.spending import Interval, Prices
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import Interval, Prices
 from gpunode.spec.plain_dict import PlainDict
 from gpunode.spec.providers.rented import Place
 from gpunode.state.parking import Policy

@@ -5,8 +5,8 @@ import time
 from typing import TypedDict
 
 from gpunode.clouds import capabilities
-from gpunode.common import spending
-from gpunode.common.spending import DAY, HOUR, Budget
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import DAY, HOUR, Budget
 from gpunode.control.cost import estimate, keeping
 from gpunode.control.cost.record import OWN_HOST, Account, Life, Sum
 from gpunode.control.cost.witnesses import Witnesses, stack_file_keys

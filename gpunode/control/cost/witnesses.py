@@ -13,10 +13,10 @@ from gpunode.clouds.base import Cloud, Configured, Instance
 from gpunode.clouds.capabilities import SupportsCharges, SupportsHistory, SupportsPrices
 from gpunode.clouds.lifecycle import removal, renting
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.interval_store import IntervalStore
-from gpunode.common.spending import Interval, Prices
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.interval_store import IntervalStore
+from gpunode.common.scaling.spending import Interval, Prices
 from gpunode.control.cost import estimate, keeping
 from gpunode.control.cost.record import (
     GLANCE,

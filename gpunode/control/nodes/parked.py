@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpunode.common.pauses import ALL_NODES
+from gpunode.common.scaling.pauses import ALL_NODES
 from gpunode.control.nodes.routing import Routing
 from gpunode.control.state import Node
 

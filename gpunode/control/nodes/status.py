@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypedDict
 
-from gpunode.common import pauses, spending
 from gpunode.common.errors import GpunodeError
 from gpunode.common.protocol import DiskHealth, EngineHealth, GpuHealth, LimitsReport, StepState
+from gpunode.common.scaling import pauses, spending
 from gpunode.control import endpoints, present
 from gpunode.control.cost import budgets
 from gpunode.control.endpoints import Endpoint

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpunode.clouds.errors import NoStock
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params.step import StepRequest
-from gpunode.common.pauses import Pause
+from gpunode.common.scaling.pauses import Pause
 from gpunode.control import endpoints, parking, pausing, present
 from gpunode.control.cost import budgets
 from gpunode.control.machines import Machines

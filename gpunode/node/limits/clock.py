@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpunode.common.host import LayoutRecord
 from gpunode.common.params.limits import LimitsParams, seconds_by_limit
 from gpunode.common.protocol import LimitsReport
-from gpunode.common.spending import Interval, Prices
+from gpunode.common.scaling.spending import Interval, Prices
 
 LONGEST_REBOOT = 900  # a node that was off for longer had been parked
 STARTING_SECONDS = 300  # for engines to load, and for the `up` that resumes a node to log in

@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpunode.common import leases
-from gpunode.common.leases import Ask, Standing
+from gpunode.common.scaling import leases
+from gpunode.common.scaling.leases import Ask, Standing
 from gpunode.common.step_errors import StepError
 from gpunode.node.limits import parking, use
 from gpunode.node.limits.clock import Settings

@@ -11,7 +11,7 @@ from gpunode.common import files
 from gpunode.common.node_key import Key
 from gpunode.common.params.limits import counts_use
 from gpunode.common.protocol import LimitsReport
-from gpunode.common.spending import Interval
+from gpunode.common.scaling.spending import Interval
 from gpunode.node.layout import Layout
 from gpunode.node.limits import intake
 from gpunode.node.limits.clock import Clock, Settings

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from gpunode.common import spending
-from gpunode.common.spending import Interval
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import Interval
 
 
 def checked(start: object, end: object, running: object, price: object) -> Interval:

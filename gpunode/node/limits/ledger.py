@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
-from gpunode.common import files, spending
+from gpunode.common import files
 from gpunode.common.params.volume import VolumeParams
-from gpunode.common.spending import Interval
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import Interval
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
 from gpunode.node.limits import intake

@@ -7,8 +7,9 @@ import math
 import threading
 from typing import NamedTuple
 
-from gpunode.common import files, spending
-from gpunode.common.spending import Interval, Spent
+from gpunode.common import files
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import Interval, Spent
 from gpunode.node.limits import clock, intake
 from gpunode.node.limits.clock import Clock, Moment, Settings
 from gpunode.node.limits.ledger import Ledger

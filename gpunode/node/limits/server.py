@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpunode.common import leases
-from gpunode.common.leases import Ask
+from gpunode.common.scaling import leases
+from gpunode.common.scaling.leases import Ask
 from gpunode.node.layout import Layout
 from gpunode.node.limits import intake, router_key
 from gpunode.node.limits.desk import Desk

@@ -11,8 +11,8 @@ import os
 import secrets
 from collections.abc import Iterator
 
-from gpunode.common import pauses
-from gpunode.common.pauses import Pause
+from gpunode.common.scaling import pauses
+from gpunode.common.scaling.pauses import Pause
 from gpunode.common.step_errors import StepError
 from gpunode.node.layout import Layout
 from gpunode.node.system import accounts

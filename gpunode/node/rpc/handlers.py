@@ -26,7 +26,7 @@ from gpunode.node.rpc import own_code, transfer
 
 if TYPE_CHECKING:
     from gpunode.common.facts import Facts, Hardware
-    from gpunode.common.spending import Interval
+    from gpunode.common.scaling.spending import Interval
 
 # By the call's name. Each takes the arguments as they came over the wire, and a sender of events.
 HANDLERS: dict[str, Callable[[Any, Callable[[object], None]], object]] = {}

@@ -16,7 +16,7 @@ from gpunode.common.params.limits import (
     counts_use,
 )
 from gpunode.common.params.step import Secrets
-from gpunode.common.spending import FREE
+from gpunode.common.scaling.spending import FREE
 from gpunode.common.step_errors import StepError, Stopped
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Job

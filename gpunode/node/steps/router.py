@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import shutil
 
-from gpunode.common import files, interval_store
+from gpunode.common import files
 from gpunode.common.params.router import USAGE_FILE, RouterMemory, RouterParams, RouterSecrets
 from gpunode.common.params.router_keys import RouterResult, rented_members
 from gpunode.common.params.step import Context
+from gpunode.common.scaling import interval_store
 from gpunode.common.step_errors import StepError
 from gpunode.node import services
 from gpunode.node.access import entrances

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpunode.common.params.pools import Member, Pool
-from gpunode.common.spending import FREE, Prices
+from gpunode.common.scaling.spending import FREE, Prices
 from gpunode.plan.nodes import NodePlan
 
 

@@ -5,7 +5,7 @@ from gpunode.node.limits.clock import span
 from gpunode.plan.drafts import Draft
 from gpunode.spec.loading.problems import KeyPath, Problems
 from gpunode.spec.providers.rented import RentedMachine
-from gpunode.spec.scale import Scale as WrittenScale
+from gpunode.spec.scaling.scale import Scale as WrittenScale
 from gpunode.spec.stack import Group, Stack
 
 

@@ -2,7 +2,7 @@
 
 from gpunode.common.params.pools import Scale, Window
 from gpunode.node.limits.clock import span
-from gpunode.spec.schedule import DAY_NAMES, clock
+from gpunode.spec.scaling.schedule import DAY_NAMES, clock
 
 
 def _days(days: list[int]) -> str:

@@ -11,10 +11,10 @@ from typing import Literal
 
 import aiohttp
 
-from gpunode.common import leases, spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.interval_store import IntervalStore
 from gpunode.common.params import pools
+from gpunode.common.scaling import leases, spending
+from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.router.scaling.machine import CloudKeys, Machine
 from gpunode.router.scaling.watchdog import Watchdog
 from gpunode.spec.addresses import in_url

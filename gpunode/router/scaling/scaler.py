@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import aiohttp
 
-from gpunode.common import files, pauses, spending
+from gpunode.common import files
 from gpunode.common.params import pools
 from gpunode.common.params import router as table
+from gpunode.common.scaling import pauses, spending
 from gpunode.router.nodes.pool import Pool as Replicas
 from gpunode.router.scaling import policy, schedule
 from gpunode.router.scaling.machine import CloudKeys

@@ -8,9 +8,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params.pools import Scale
+from gpunode.common.scaling import spending
 from gpunode.router.scaling.member import Member
 from gpunode.router.scaling.policy import Fitness
 

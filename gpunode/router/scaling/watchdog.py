@@ -6,8 +6,8 @@ from typing import cast
 
 import aiohttp
 
-from gpunode.common import leases
 from gpunode.common.errors import GpunodeError
+from gpunode.common.scaling import leases
 from gpunode.remote.tunnel import Tunnel
 from gpunode.state.login import Login
 

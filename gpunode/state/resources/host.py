@@ -4,7 +4,7 @@ from typing import NotRequired, TypedDict, cast
 
 from gpunode.common.facts import HostSummary
 from gpunode.common.host import Owner
-from gpunode.common.spending import Budget
+from gpunode.common.scaling.spending import Budget
 from gpunode.state.host_requirements import HostRequirements, Load
 from gpunode.state.login import Connection, Login
 from gpunode.state.parking import Flags

@@ -4,7 +4,7 @@ from typing import NotRequired, TypedDict
 
 from gpunode.common import Json
 from gpunode.common.host import Owner
-from gpunode.common.spending import Prices
+from gpunode.common.scaling.spending import Prices
 from gpunode.spec.providers.rented import KeyValue
 from gpunode.state.host_requirements import HostRequirements
 from gpunode.state.parking import Flags, IntentContext

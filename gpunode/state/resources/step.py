@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NotRequired, TypedDict
 
 from gpunode.common.params.step import Context, Secrets, StepRequest
-from gpunode.common.spending import Budget
+from gpunode.common.scaling.spending import Budget
 from gpunode.spec.providers.rented import Place
 from gpunode.state.login import Connection
 from gpunode.state.machine_id import MachineId

@@ -9,9 +9,9 @@ from dynamic_providers._shared import spending as books
 from dynamic_providers._shared.cloud import of as cloud_of
 from gpunode.cli import cost
 from gpunode.clouds.lifecycle import removal
-from gpunode.common import spending
-from gpunode.common.interval_store import IntervalStore
-from gpunode.common.spending import HOUR
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.interval_store import IntervalStore
+from gpunode.common.scaling.spending import HOUR
 from gpunode.control.cost import budgets, estimate, keeping
 from gpunode.control.cost.record import Record
 from gpunode.control.cost.report import report

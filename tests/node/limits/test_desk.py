@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpunode.common import files, leases, spending
+from gpunode.common import files
+from gpunode.common.scaling import leases, spending
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
 from gpunode.node.limits import desk, parking, router_key, self_stop, server, use, watchdog

@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-from gpunode.common import spending
+from gpunode.common.scaling import spending
 from gpunode.node import services
 from gpunode.node.limits import parking
 from gpunode.node.serving import gate, loopback

@@ -16,7 +16,7 @@ from gpunode.clouds import pace
 from gpunode.clouds.errors import BadKey, NoStock
 from gpunode.clouds.lifecycle.power import Power, handle_of
 from gpunode.common.errors import GpunodeError
-from gpunode.common.spending import FREE
+from gpunode.common.scaling.spending import FREE
 from gpunode.remote import examine
 from gpunode.state.host_requirements import HostRequirements
 from gpunode.state.login import Login

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpunode.common import pauses
+from gpunode.common.scaling import pauses
 from gpunode.common.step_errors import StepError
 from gpunode.node.layout import Layout
 from gpunode.node.router import pausing

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gpunode.common import spending
+from gpunode.common.scaling import spending
 from tests.support.consoles import VastConsole
 from tests.support.stacks import eventually
 

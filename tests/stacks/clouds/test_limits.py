@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from gpunode.common import pauses
+from gpunode.common.scaling import pauses
 from tests.support import gpus
 from tests.support.consoles import IDLE, HyperstackConsole, VastConsole
 from tests.support.machines.hosts import BRIDGE

@@ -1,6 +1,6 @@
 """`gpunode park`, `pulumi up` and `pulumi destroy` pause the router of a pool."""
 
-from gpunode.common import pauses
+from gpunode.common.scaling import pauses
 from tests.support.stacks import LLAMACPP, eventually
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from gpunode.spec.base import Section
-from gpunode.spec.schedule import Days, Hours, Zone
+from gpunode.spec.scaling.schedule import Days, Hours, Zone
 from gpunode.spec.values import Duration, Whole, listed
 
 Nodes = Annotated[Whole, Field(ge=0)]

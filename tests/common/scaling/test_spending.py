@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpunode.common import spending
-from gpunode.common.spending import DAY, HOUR, interval, merged, totals
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import DAY, HOUR, interval, merged, totals
 
 PRICES = {"running": 2.0, "parked": 0.1}
 

@@ -8,9 +8,9 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpunode.common import spending
 from gpunode.common.errors import GpunodeError
-from gpunode.common.spending import Interval
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.spending import Interval
 
 FILE, FORMAT = "intervals.sqlite", 1
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from gpunode.common.spending import Interval
+from gpunode.common.scaling.spending import Interval
 
 # Takes or renews the holder's lease, which keeps `idle` and other routers from parking the node.
 LEASE = "/lease"

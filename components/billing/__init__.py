@@ -1,0 +1,1 @@
+"""What a fleet will cost, and what it has cost."""

@@ -1,0 +1,1 @@
+"""What a router, the watchdogs and the commands share for scaling and budgets."""

@@ -1,0 +1,1 @@
+"""The keys under `scale`."""
