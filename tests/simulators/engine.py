@@ -122,8 +122,9 @@ def fetch_media(request):
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    def reply(self, text):
+    def reply(self, text, content_type="application/json"):
         self.send_response(200)
+        self.send_header("Content-Type", content_type)
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -160,7 +161,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         text = json.dumps(REPORT)
         parts = ({"choices": [{"delta": {"content": part}}]} for part in (text[:1], text[1:]))
         first, *rest = (f"data: {data}\n\n" for data in (*map(json.dumps, parts), "[DONE]"))
-        self.reply(first)
+        self.reply(first, "text/event-stream")
         while "until" in request and not Path(request["until"]).exists():
             time.sleep(0.02)
         return self.wfile.write("".join(rest).encode())
