@@ -7,14 +7,14 @@ from unittest import mock
 
 from gpunode import clouds
 from gpunode.clouds.lifecycle.power import Power, handle_of
-from gpunode.common import spending
-from gpunode.common.interval_store import IntervalStore
+from gpunode.common.scaling import spending
+from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.control.machines import Unreported
 from gpunode.remote import pool
 from gpunode.state import properties
 from gpunode.state.login import Connection
 from tests.support import gpus
-from tests.support.consoles import HyperstackConsole
+from tests.support.consoles import HyperstackConsole, OpenStackConsole
 from tests.support.nodes import MACHINES
 from tests.support.stacks import LLAMACPP, eventually
 
@@ -36,6 +36,10 @@ def pending(stack, node):
 def power(stack, node):
     with mock.patch.dict(os.environ, stack.environment), mock.patch.object(clouds, "_clouds", {}):
         return Power(handle_of(*stored(stack, "Machine", node)), lambda name: None)
+
+
+def has_file(host, name):
+    return host.succeeds(f"find /home /root -maxdepth 2 -name {name} | grep .")
 
 
 def expect_no_change(stack, *arguments):
@@ -162,6 +166,19 @@ def a_new_key_of_the_routers_reaches_all(stack, nodes):
         assert nodes.machine(node)["_host"].succeeds(f"grep -rqF {key} /opt/gpunode/services")
 
 
+def test_a_shelved_pool_is_started_at_its_lasting_address(stack, openstack, downloads):
+    downloads.add_makers()
+    console, keys = OpenStackConsole(stack, openstack), {"engines": {"llamacpp": LLAMACPP}}
+    console.configure({}, scale={}, **keys).configure(router={}).up()
+    power(stack, "chat-0").park(Unreported("chat-0"))
+    assert console.is_parked()
+    expect_no_change(stack)
+    changed = console.configure({}, scale={}, steps={"mark": MARK}, **keys).up()
+    assert (changed.changes, changed.plugin_changes) == ({"chat-0/step.mark": "create"}, {})
+    assert has_file(console.host, "mark")
+    stack.destroy()
+
+
 def test_a_node_that_was_started_without_pulumi_is_followed(stack, hyperstack):
     console, steps = HyperstackConsole(stack, hyperstack), {"mark": MARK, "extra": EXTRA}
     limits = {"usd_per_month": 500, "resume": "manual"}
@@ -187,7 +204,7 @@ def test_a_node_that_was_started_without_pulumi_is_followed(stack, hyperstack):
     start()
     eventually(lambda: console.host.succeeds("pgrep -f 'limits[.]watchdog'"))
     stack.up()
-    assert pending(stack, "chat-0") == [] and not console.host.succeeds("ls /home/*/extra ~/extra")
+    assert pending(stack, "chat-0") == [] and not has_file(console.host, "extra")
 
     park()
     spend_the_month(stack, "chat-0")
@@ -231,7 +248,7 @@ def test_a_cluster_of_owned_hosts_is_started_whole(stack, hosts, downloads):
     stack.configure({"big": group | {"steps": {"mark": MARK, "extra": EXTRA}}})
     assert STARTED in stack.preview().text
     stack.up("--target", "**::b/step.extra", "--target", "**::a", "--target", "**::b")
-    assert serving() == [True, True] and worker.succeeds("ls /home/*/extra || ls ~/extra")
+    assert serving() == [True, True] and has_file(worker, "extra")
     stack.up()
     expect_no_change(stack)
     for client in clients():
