@@ -125,7 +125,7 @@ def _is_parked(args: protocol.LayoutArgs) -> bool:
 
 @_answers(protocol.PHASE)
 def _phase(args: protocol.LayoutArgs) -> protocol.NodePhase:
-    from gpunode.node.limits import phase
+    from gpunode.node.rpc import phase
 
     return phase.of(_layout(args))
 
