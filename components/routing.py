@@ -78,7 +78,8 @@ class Routing:
     async def _pending(self, node: NodePlan, parts: NodeParts) -> list[str]:
         """Names what this `up` could not apply. Only a parked node's steps are waited for."""
         host, _ = await self._hosts[node.name]
-        if not (node.is_woken_on_demand and await settled(host.parked)):
+        is_parked = await settled(host.parked) if node.is_woken_on_demand else None
+        if not is_parked:
             return []
         steps = [name for name, flag in parts.pending.items() if await settled(flag)]
         return [*(await settled(host.pending) or []), *steps]
@@ -91,8 +92,10 @@ class Routing:
             return members.Known(login, pending=pending)
         from gpunode.clouds.lifecycle import power
 
-        instance, route = await settled(parts.instance), await settled(parts.route)
-        address, prices = await settled(parts.address), await settled(parts.prices)
+        instance: str | None = await settled(parts.instance)
+        route: str | None = await settled(parts.route)
+        address: str | None = await settled(parts.address)
+        prices: Prices | None = await settled(parts.prices)
         if instance is None and (past := node.past):
             instance, route, address, prices = past.instance, past.route, past.address, past.prices
         if not instance:

@@ -10,11 +10,16 @@ from components.errors import plainly
 from components.node import GpuNode
 from components.settled import settled
 from dynamic_providers.price import Price
+from gpunode.common.scaling.spending import Prices
 from gpunode.models import fit
 from gpunode.plan.fleet import FleetPlan
 
 if TYPE_CHECKING:
     from gpunode.clouds.pricing.forecast import Forecast
+
+
+async def _prices(node: GpuNode) -> Prices | None:
+    return await settled(node.machine.prices)
 
 
 class Pricing:
@@ -71,7 +76,7 @@ class Pricing:
         """Returns a node's price, which in a pool is that of running, whether it runs or not."""
         if node.plan.rental and not node.plan.rental.has_price:
             return None
-        if node.plan.is_woken_on_demand and (prices := await settled(node.machine.prices)):
+        if node.plan.is_woken_on_demand and (prices := await _prices(node)):
             return round(prices["running"], 6)
         known: float | None = await settled(node.machine.usd_per_hour)
         if known is None and pulumi.runtime.is_dry_run():
@@ -79,7 +84,7 @@ class Pricing:
         return known
 
     async def _parked_price(self, node: GpuNode) -> float:
-        if prices := await settled(node.machine.prices):
+        if prices := await _prices(node):
             return prices["parked"]
         await self._estimates
         return self._forecast.parked_prices.get(node.plan.name, 0) if self._forecast else 0

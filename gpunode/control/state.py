@@ -1,6 +1,7 @@
 """Reads a stack's nodes and keys from its state, which a failed `up` also keeps current."""
 
 import datetime
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -275,6 +276,14 @@ class State:
         bases = filter(None, (node.base_step for node in self.nodes.values()))
         if given := [kinds.BASE.secrets_of(base).get("api_keys", self.api_keys) for base in bases]:
             self.api_keys = {c: k for c, k in self.api_keys.items() if any(c in g for g in given)}
+
+    @property
+    def status_key(self) -> str:
+        """Returns a key that opens only the status of a router on this machine.
+
+        While that router does not run, another user may have its port, and gets what is sent.
+        """
+        return hashlib.sha256(f"status/{self.router_key}".encode()).hexdigest()
 
     def limits_of(self, client: str) -> ClientLimits:
         """Returns a client's limits. With any, the router alone admits it."""

@@ -10,7 +10,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gpunode.common.models.ollama_names import plain_name
-from gpunode.common.params.router import ROUTER_CLIENT
+from gpunode.common.params.router import ROUTER_CLIENT, STATUS_CLIENT
 from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.router.api import body
 from gpunode.router.api.buffers import Buffer
@@ -150,7 +150,8 @@ class App:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _status(self, request: web.Request, caller: Caller) -> web.Response:
-        _expect_operator(caller)
+        if caller.name != STATUS_CLIENT:
+            _expect_operator(caller)
         if "cached" not in request.query:
             await self._parts.read_now()
         replicas = [

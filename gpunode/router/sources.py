@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpunode.common.params.router import (
     ROUTER_CLIENT,
+    STATUS_CLIENT,
     TABLE_FORMAT,
     ClientLimits,
     Replica,
@@ -110,6 +111,7 @@ def of_state(state: State) -> Reading:
     }
     if router := state.router:
         table["clients"][ROUTER_CLIENT] = _client(state.router_key)
+        table["clients"][STATUS_CLIENT] = _client(state.status_key, {"models": []})
         table["node_key"], table["passes_keys_on"] = state.router_key, False
         table["cors"], table["hold"] = router["cors"], router["hold"]
         table["pools"] = state_pools.of(state)

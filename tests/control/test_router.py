@@ -113,7 +113,7 @@ def test_the_table_of_a_stack_with_a_router(project):
     table = sources.of_state(state).table
     assert (table["node_key"], table["passes_keys_on"], table["hold"]) == ("gn-_router", False, 60)
     assert table["clients"][ANN] == {"key_sha256": key_digest(f"gn-{ANN}"), "limits": LIMITS}
-    assert set(table["clients"]) == {"default", "ci", ANN, "_router"}
+    assert set(table["clients"]) == {"default", "ci", ANN, "_router", "_status"}
     ways = {n: r.keys() & {"url", "login", "parked"} for n, r in replicas(table).items()}
     assert ways == {
         "hyperstack-0": {"login"},

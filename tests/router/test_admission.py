@@ -182,3 +182,13 @@ def test_a_router_without_keys_leaves_the_decision_to_the_nodes(rig):
     assert rig.ask(client="ann").json()["error"]["message"] == "no such key"
     assert rig.http.get("/v1/models", headers=rig.key("nobody")).status_code == 401
     assert rig.usage() == [("_other", "smol", 1, 7, 3)]
+
+
+def test_the_key_for_the_status_opens_nothing_else(rig):
+    engine, key = rig.add_engine("a"), rig.key("_status")
+    rig.add_client("_status", models=[])
+    assert rig.http.get("/_router/status", headers=key).json()["replicas"]
+    assert rig.ask(client="_status").status_code == 403
+    for path in ("/_router/intervals", "/metrics", "/props"):
+        assert rig.http.get(path, headers=key).status_code == 403
+    assert not engine.requests

@@ -10,6 +10,7 @@ from gpunode.common.params.step import Secrets
 
 # The router is one more client of each node. No name in a stack file starts like this one.
 ROUTER_CLIENT = "_router"
+STATUS_CLIENT = "_status"  # which may read what a router on the operator's machine is doing
 TABLE_FORMAT = 1
 REQUIREMENTS = "gpunode/router/requirements.txt"  # in the archive of the router's code
 USAGE_FILE = "usage.sqlite"  # in the router's folder

@@ -97,7 +97,7 @@ class RouterLine:
             raise GpunodeError(reason)
         profile = clients.running_profile(state)
         assert profile.router
-        profile.api_key = state.router_key
+        profile.api_key = state.router_key if profile.router.node else state.status_key
         return Way(profile, profile.router)
 
     def ask(self) -> Routing | None:

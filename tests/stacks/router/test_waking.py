@@ -7,18 +7,17 @@ import pytest
 from tests.support import pools
 from tests.support.clients import steady
 from tests.support.machines import docker
-from tests.support.stacks import NOWHERE
 
 _CLOUDS = {"vast": pools.OnVast, "hyperstack": pools.OnHyperstack, "openstack": pools.OnOpenStack}
 
 
 @pytest.fixture
-def site(request, kind, stack, hosts):
+def site(request, kind, stack, hosts, downloads):
     if kind in _CLOUDS:
         yield _CLOUDS[kind](request.getfixturevalue(kind))
     elif kind == "docker":
         with docker.daemon() as daemon:
-            daemon.add_image(NOWHERE)
+            daemon.add_image(downloads.add_index())
             stack.environment |= daemon.environment
             yield pools.InDocker(daemon)
     else:
