@@ -15,8 +15,8 @@ from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.control import endpoints
 from gpunode.control.nodes import routing, status
 from gpunode.control.state import State
-from gpunode.state.parking import Policy
 from gpunode.router.clients import key_digest
+from gpunode.state.parking import Policy
 from tests.router.rig import Rig
 from tests.support.reporting_nodes import ENGINE, ReportingNodes
 from tests.support.saved_stack import SavedProject
@@ -103,8 +103,8 @@ def test_it_asks_the_router_and_gives_its_key_to_no_other_program(
     with contextlib.closing(Rig(tmp_path / "router")) as rig:
         rig.add_engine("vast-0")
         assert "HTTP 401" in told(rig.port)  # so it has not sent the router's own key
-    rig.table["clients"]["_status"] = {"key_sha256": key_digest(state.status_key), "limits": {}}
-    assert f"router: {rig.url}/v1: 0 running, 0 held" in told(rig.port)
+        rig.table["clients"]["_status"] = {"key_sha256": key_digest(state.status_key), "limits": {}}
+        assert f"router: {rig.url}/v1: 0 running, 0 held" in told(rig.port)
         assert json.loads(shown("vast", "--json"))["vast-0"]["router"]["running"] == 0
     assert "router: it is not running; start it with gpunode router" in told(rig.port)
     assert "another program has its port" in told(downloads.url.rpartition(":")[2])

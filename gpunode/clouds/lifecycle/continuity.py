@@ -135,7 +135,7 @@ def _continued(node: NodePlan, connect: Connect, problems: Problems) -> NodePlan
             intent = dataclasses.replace(rental.parking.intent, may_rent=True)
             found["parking"] = rental.parking.with_intent(intent)
         elif keys and state != "gone":
-            fix = "name it in gpunode resume too, or run pulumi up"
+            fix = "run pulumi up, which applies it"
             problems.add(["groups", node.group], f"this edit replaces the parked {old.name}; {fix}")
     elif _needs_a_full_resume(old, rental):
         intent = dataclasses.replace(rental.parking.intent, wakes=True)
