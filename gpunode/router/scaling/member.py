@@ -186,21 +186,29 @@ class Member:
             seen = await machine.start()
             self.has_started = True
             self._note_running()
-            if seen.place and not self.entry.get("login", {}).get("jump"):
-                await _await_sshd(*seen.place)
-            await self._become("running", seen.place)
-        while True:
             try:
-                standing = await self._ask(leases.RESUME, lease)
-                break
-            except GpunodeError as error:
-                self.problem = error.message
-                if not machine:
-                    raise
-                await asyncio.sleep(_KNOCK_SECONDS)
+                async with asyncio.timeout(self.entry["boot_seconds"]):
+                    standing = await self._greet(seen.place, lease)
+            except TimeoutError:
+                raise GpunodeError(f"it did not come up in time: {self.problem}") from None
+        else:
+            standing = await self._ask(leases.RESUME, lease)
         if standing["refusal"]:
             raise GpunodeError(standing["refusal"])
         self.has_started = True
+
+    async def _greet(self, place: tuple[str, int] | None, lease: float) -> leases.Standing:
+        """Waits for the watchdog of a machine that its cloud has just started."""
+        if place and not self.entry.get("login", {}).get("jump"):
+            self.problem = "its machine runs, and its SSH has not answered the router yet"
+            await _await_sshd(*place)
+        await self._become("running", place)
+        while True:
+            try:
+                return await self._ask(leases.RESUME, lease)
+            except GpunodeError as error:
+                self.problem = error.message
+            await asyncio.sleep(_KNOCK_SECONDS)
 
     async def drain(self) -> str:
         """Asks the watchdog to let it go, and returns the reason if that refuses."""

@@ -195,11 +195,9 @@ class Unit:
     async def _wake(self) -> None:
         _log.info("waking %s", self.name)
         try:
-            async with asyncio.timeout(2 * self._boot_seconds):
-                await _together(member.wake(self._lease) for member in self.members)
-        except (GpunodeError, TimeoutError) as error:
-            problem = next(filter(None, (member.problem for member in self.members)), "")
-            await self._give_up(str(error) or problem or "it did not start in time")
+            await _together(member.wake(self._lease) for member in self.members)
+        except GpunodeError as error:
+            await self._give_up(error.message)
         else:
             self._is_our_start = not self.is_ready
 
