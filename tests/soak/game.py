@@ -32,7 +32,8 @@ class Game:
                     self.passed[move.kind, ending] += 1
                 before_destroy(world, promises)
                 self._lines.append("destroy")
-                world.destroy()
+                world.printed = ""
+                world.printed = world.stack.destroy().text
                 promises.check_destroyed(first)
             except Exception as error:
                 again = f"scripts/soak {len(self.moves)} {self.seed} repeats these moves:"
@@ -40,7 +41,7 @@ class Game:
                 raise
 
     def _make(self, number, move, world, promises):
-        started = time.monotonic()
+        started, world.printed = time.monotonic(), ""
         self._lines.append(f"{number:3}  {move.words}")
         ending = self._carry_out(move, world, promises)
         print(f"seed {self.seed} {self._lines[-1]}, {time.monotonic() - started:.1f} s", flush=True)

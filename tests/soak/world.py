@@ -103,7 +103,7 @@ class World(contextlib.ExitStack):
         (self.stack.folder / stack_file.UPLOADED).write_text(UPLOAD_TEXT)
         names = [name for name, group in file.nodes.values() if not group.is_rented]
         self.owned = {name: self._hosts.start() for name in names}
-        self._picked, self._printed = collections.Counter(), ""
+        self._picked, self.printed = collections.Counter(), ""
         self._stock()
 
     def _stock(self):
@@ -185,7 +185,6 @@ class World(contextlib.ExitStack):
         return []
 
     def make(self, move):
-        self._printed = ""
         self.write(move.file)
         result, calls, events = Result(move.outcome), [], self.stack.folder / "events.jsonl"
         events.write_text("")
@@ -215,13 +214,9 @@ class World(contextlib.ExitStack):
         result.touched = (*calls, *_work_in(events))
         return result
 
-    def destroy(self):
-        self._printed = ""
-        self._printed = self.stack.destroy().text
-
     def story(self):
         """What helps to understand a failure."""
-        return f"The last command printed:\n{self._printed}"
+        return f"The last command printed:\n{self.printed}"
 
     def _run(self, command, is_time_to_kill, result):
         deadline = time.monotonic() + _LONGEST_COMMAND
@@ -233,7 +228,7 @@ class World(contextlib.ExitStack):
                     process.wait()
                 time.sleep(0.03)
         result.status, result.text = process.returncode, log.read_text()
-        self._printed = result.text
+        self.printed = result.text
         result.was_killed = process.returncode == -signal.SIGKILL
         if result.was_killed:
             self._recover()

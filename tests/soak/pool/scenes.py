@@ -200,7 +200,8 @@ class Scenes:
                 raise Dropped
 
         cloud.after_call = lose
-        with self._promises.starting(1):
+        # Vast.ai's call only names the wanted state, so its client may repeat that.
+        with self._promises.starting(1, calls=2 if cloud is self._world.vast else 1):
             self._ask()
         assert lost, "no reply was lost"
 

@@ -38,7 +38,7 @@ class PoolWorld(World):
         self.cloud = {"vast": self.vast, "hyperstack": self.hyperstack}.get(file.groups[0].provider)
 
     def gpunode(self, *arguments):
-        self._printed = self.stack.gpunode(*arguments)
+        self.printed = self.stack.gpunode(*arguments)
 
     def start_router(self, is_second=False):
         options = [f"--port={loopback.free_port()}"] * is_second
