@@ -25,6 +25,7 @@ class ExportedResource(TypedDict):
 
     urn: str
     type: str
+    parent: NotRequired[str]
     delete: NotRequired[bool]  # it has been replaced, and waits to be deleted
     created: NotRequired[str]
     modified: NotRequired[str]

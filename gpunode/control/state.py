@@ -182,6 +182,7 @@ class State:
         self.published_url = ""
         self.ledger = ""  # the record of what the nodes have cost, as its resource stores it
         self.published: dict[str, dict[str, PublishedEndpoint]] = {}  # by the last good `up`
+        self._owners: dict[str, Node] = {}  # of each resource within a node, by its URN
         for resource in project.resources():  # a parent comes before its children
             if not resource.get("delete", False):
                 self._take(resource)
@@ -194,6 +195,9 @@ class State:
     def _take(self, resource: ExportedResource) -> None:
         name, kind = resource["urn"].rpartition("::")[2], resource["type"].removeprefix(DYNAMIC)
         values = properties.unpack(_revealed(resource.get("outputs", {})))
+        owner, _, part = name.partition("/")
+        # During a rename, and after one that was cut short, only the parent has the new name.
+        node = self._owners.get(resource.get("parent", "")) or self.nodes.get(owner)
         if kind == "pulumi:pulumi:Stack":
             outputs = cast(_StackOutputs, values)
             self.name = resource["urn"].split("::")[0].rpartition(":")[2]
@@ -218,9 +222,10 @@ class State:
             self.ledger = values.get("record", "")
         elif kind == NODE:
             self._add_node(name, resource["urn"], cast(NodeOutputs, values))
-        elif kind == "Claim" and (node := self.nodes.get(name.removesuffix("/claim"))):
+            node = self.nodes[name]
+        elif kind == "Claim" and node:
             node.claim = cast(ClaimProperties, values)
-        elif kind == "Machine" and (node := self.nodes.get(name.removesuffix("/machine"))):
+        elif kind == "Machine" and node:
             node.machine = cast(MachineProperties, values)
             node.phase = Phase.of(node.machine)
             # Only the inputs follow a context that has changed alone.
@@ -228,19 +233,19 @@ class State:
                 MachineProperties, properties.unpack(_revealed(resource.get("inputs", {})))
             )
             node.allow_from = (inputs or node.machine)["context"].get("allow_from", [])
-        elif kind == "Firewall" and (node := self.nodes.get(name.removesuffix("/firewall"))):
+        elif kind == "Firewall" and node:
             node.allow_from = cast(FirewallProperties, values)["allow_from"]
-        elif kind == "Host" and (node := self.nodes.get(name)):
+        elif kind == "Host" and node:
             self._add_host(node, cast(HostProperties, values))
             if when := resource.get("created"):
                 node.created = datetime.datetime.fromisoformat(when).timestamp()
-        elif kind == "Step":
+        elif kind == "Step" and node:
             step = cast(StepProperties, values)
-            if node := self.nodes.get(step["node"]):
-                node.steps[step["name"]] = step
-        owner, _, part = name.partition("/")
+            node.steps[step["name"]] = step
+        if node and (kind == NODE or resource.get("parent") in self._owners):
+            self._owners[resource["urn"]] = node
         starts_uptime = kind == NODE or part in ("machine", kinds.LIMITS.name)
-        if starts_uptime and (when := resource.get("modified")) and (node := self.nodes.get(owner)):
+        if starts_uptime and (when := resource.get("modified")) and node:
             node.changed = max(node.changed, datetime.datetime.fromisoformat(when).timestamp())
 
     def _add_node(self, name: str, urn: str, outputs: NodeOutputs) -> None:
