@@ -54,14 +54,15 @@ class PoolPromises(Promises):
         assert not preview.changes, f"the preview shows changes:\n{preview.text}"
 
     @contextlib.contextmanager
-    def starting(self, nodes=None, but=(), calls=1):
-        """Meanwhile no node is started twice, and exactly `nodes` are started if that is given."""
+    def starting(self, *nodes, but=(), calls=1):
+        """Meanwhile no node is started twice, and the number started is one of `nodes`."""
         before = self._world.starts()
         yield
-        time.sleep(_SECONDS_TO_WAKE if nodes is not None else 0)
+        time.sleep(_SECONDS_TO_WAKE)
         starts = {k: count for k, count in (self._world.starts() - before).items() if k not in but}
         assert max(starts.values(), default=0) <= calls, f"a node was started twice: {starts}"
-        assert nodes in (None, len(starts)), f"{nodes} nodes were to start, not these: {starts}"
+        wanted = " or ".join(map(str, nodes))
+        assert len(starts) in nodes, f"{wanted} nodes were to start, not these: {starts}"
 
     def check_answers(self, requests, models=None):
         """By default they must come from the model of the last good `up`, or a later one."""

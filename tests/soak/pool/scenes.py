@@ -52,7 +52,7 @@ class Scenes:
         self._promises.check_parks()
 
     def _be_running(self):
-        with self._promises.starting():
+        with self._promises.starting(0, 1):
             self._ask()
 
     def _be(self, is_running):
@@ -82,7 +82,7 @@ class Scenes:
     def ask_cold(self, count):
         """A burst may wake a second node, since it waits for longer than `up_after`."""
         self._be_parked()
-        with self._promises.starting(1 if count <= TARGET else None):
+        with self._promises.starting(1, 1 if count <= TARGET else 2):
             self._ask(count)
 
     def rise_and_fall(self):
@@ -108,10 +108,10 @@ class Scenes:
         """The requests that it has at that moment may fail."""
         self._be_parked()
         held, starts = [], self._world.starts()
-        with self._promises.starting():
+        with self._promises.starting(2 if step == "drains" else 1):
             if step == "wakes":
                 self.send()
-                eventually(lambda: self._world.starts() - starts or self._world.awake())
+                eventually(lambda: self._world.starts() - starts)
             elif step == "runs":
                 held = self._hold()
             elif step == "drains":
@@ -126,7 +126,7 @@ class Scenes:
         if restarts:
             self._be_running()
         else:
-            with self._promises.starting(0 if step != "wakes" else None):
+            with self._promises.starting(0):
                 self._promises.check_parks()
         for request in held:
             request.release(self._world.hosts()).ended()
@@ -211,7 +211,7 @@ class Scenes:
             self._be_parked()
         with (
             self._kept_running() if is_running else contextlib.nullcontext(),
-            self._promises.starting(but=[f"ssh:{name}" for name in self._world.owned]),
+            self._promises.starting(0, 1, 2, but=[f"ssh:{name}" for name in self._world.owned]),
         ):
             self._up(up)
         self._be_running()

@@ -30,7 +30,7 @@ def break_each_promise(world, promises):
 
     with is_noticed("0 nodes were to start"), promises.starting(0):
         start_it()
-    with is_noticed("started twice"), promises.starting():
+    with is_noticed("started twice"), promises.starting(1):
         start_it()
         start_it()
     promises.revoked.add(key)
