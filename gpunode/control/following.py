@@ -55,13 +55,25 @@ class _Present:
     """Keeps a state, and its nodes outside pools, up to date. A pool's router asks for itself."""
 
     def __init__(self, project: Project) -> None:
-        self._stored = Follower(project.stamp, lambda: Machines(State(project)))
+        self._project, self._token = project, ""
+        self._stored = Follower(self._stored_stamp, lambda: Machines(State(project)))
         self._lookout = present.Lookout()
         self._look()
         self._is_fresh = True
 
+    def _stored_stamp(self) -> str:
+        """Outlasts `pulumi stack rename`, or a router would go on admitting revoked keys."""
+        try:
+            return self._project.stamp()
+        except GpunodeError:
+            if not self._token:
+                raise
+        self._project.follow_rename(self._token)
+        return self._project.stamp()
+
     def _look(self) -> None:
         machines = self._stored.current
+        self._token = machines.state.token
         self._moves = present.moves(machines.state)
         nodes = [node for node in machines.state.nodes.values() if not node.is_pooled]
         self.state = self._lookout.look(machines, nodes)

@@ -134,6 +134,17 @@ class Project:
         """Keeps to the stack that is selected now, whichever the user selects later."""
         self.stack_flags = self.stack_flags or ["--stack", self.full_name()]
 
+    def follow_rename(self, token: str) -> None:
+        """Turns to the stack that has this identity now, if exactly one has."""
+
+        def has_it(resource: Json) -> bool:
+            is_identity: bool = resource["type"].endswith(":Identity")
+            return is_identity and resource.get("outputs", {}).get("token") == token
+
+        names = [name for name, found in self.all_resources().items() if any(map(has_it, found))]
+        if len(names) == 1:
+            self.stack_flags = ["--stack", names[0]]
+
     def stamp(self) -> str:
         """Returns a text that changes with the state. It is cheap, since nothing is decrypted."""
         return hashlib.sha256(self.pulumi("stack", "export").encode()).hexdigest()
