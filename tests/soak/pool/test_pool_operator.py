@@ -41,6 +41,12 @@ def break_each_promise(world, promises):
     router.end(signal.SIGKILL)
     with is_noticed("1 of 1 requests failed"):
         promises.check_answers([held])
+    router.log.write_text("Traceback")
+    with is_noticed("printed a traceback"):
+        promises.check_after_a_scene()
+    promises._volume_of["vast", 0] = 1  # as if it had had one
+    with is_noticed("lost its volume"):
+        promises.check_now()
     world.write(first_file(SEED))  # with the client that the moves have removed
     with is_noticed("the preview shows changes"):
         promises.check_preview()
