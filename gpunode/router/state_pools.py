@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpunode.clouds.lifecycle import power
-from gpunode.common.params.pools import Member, Pool
+from gpunode.common.params.pools import Member, Pool, Scale
 from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.control.state import Node, State
 from gpunode.plan.steps import kinds
@@ -55,6 +55,13 @@ def _is_a_head(node: Node) -> bool:
     return any(map(workers_of, node.steps.values()))
 
 
+def _plain_scale(node: Node) -> Scale | None:
+    """Keeps a pool waking while an `up` renames or ends it, and after that `up` has failed."""
+    if not (node.parking.is_scaled and (idle := node.parking.idle)):
+        return None
+    return {"min": 0, "target": 4, "up_after": 60, "down_after": idle / 2, "schedule": []}
+
+
 def of(state: State) -> list[Pool]:
     scales = (state.router and state.router.get("scales")) or {}
     groups: dict[str, list[Node]] = {}
@@ -64,7 +71,7 @@ def of(state: State) -> list[Pool]:
     return [
         {
             "group": group,
-            "scale": scales.get(group),
+            "scale": scales.get(group) or _plain_scale(nodes[0]),
             "is_cluster": any(map(_is_a_head, nodes)),
             "members": [
                 _member(node, state.router_key)

@@ -7,6 +7,7 @@ from gpunode.control import clients, endpoints
 from gpunode.control.profile import Profile
 from gpunode.control.state import State
 from gpunode.control.using import chat
+from gpunode.router import sources
 from tests.support.profiles import add_router
 
 SERVING = ("hyperstack-0", "local-0", "own", "vast-0")
@@ -53,3 +54,10 @@ def test_a_profile_reaches_a_pool_only_through_a_router_on_a_node(project):
 def test_a_profile_that_would_reach_nothing_is_refused(project):
     with pytest.raises(GpunodeError, match=r"set gpunode:router\.runs_on"):
         clients.export(with_pools(project, *SERVING), "ci")
+
+
+def test_a_pool_that_a_failed_up_took_from_the_router_is_still_woken(project):
+    with_pools(project, "own")
+    project.outputs("GpuNode", "own")["parking"]["idle"] = 600
+    [pool] = sources.of_state(State(project)).table["pools"]
+    assert (pool["scale"]["min"], pool["scale"]["down_after"]) == (0, 300)

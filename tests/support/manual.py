@@ -14,6 +14,7 @@ _USUAL = {
     "machine": {"provider": "hyperstack", "region": "CANADA-1", "gpu": "L40"},
     "engines": {"ollama": {"model": "m"}},
 }
+_WITH_OWN_KEYS = {"machine": {"provider": "vast", "gpu": "RTX 4090"}}  # it needs no `enforced_by`
 
 
 def _keys(content):
@@ -24,7 +25,8 @@ def _keys(content):
     if rest and all(isinstance(group, dict) and "machine" in group for group in rest.values()):
         return keys | {"groups": rest}
     assert set(rest) <= set(Group.model_fields), rest
-    return {"groups": {"chat": _USUAL | rest}} | keys
+    group = _USUAL | (_WITH_OWN_KEYS if {"limits", "scale"} & set(rest) else {}) | rest
+    return {"groups": {"chat": group}} | ({"router": {}} if "scale" in rest else {}) | keys
 
 
 def stack_files():

@@ -235,12 +235,13 @@ class Unit:
         try:
             while not (await asyncio.wait([draining], timeout=0.2))[0]:
                 if self.is_chosen:  # a new request must not wait for a long answer to end
-                    await running[0].stay(self._lease)
+                    # It may have parked by now, and another would be woken if it looked so.
+                    await self._act("waking", lambda: running[0].stay(self._lease))
         finally:
             draining.cancel()
         refusal = draining.result()
         is_wanted_again = self.is_chosen or self.is_frozen
-        if not refusal and not (is_wanted_again and running[0].machine):
+        if not refusal and not (is_wanted_again and running[0].found == "running"):
             _log.info("parking %s", self.name)
             try:
                 await self._act("parking", lambda: _together(m.switch_off() for m in running))
