@@ -14,7 +14,8 @@ from tests.support.stacks import NOWHERE
 def plan(groups, folder=Path("."), environment=None, past=None, **keys):
     written = {"groups": groups, **keys}
     config = {
-        f"gpunode:{k}": v if isinstance(v, str) else json.dumps(v) for k, v in written.items()
+        f"gpunode:{k}": v if isinstance(v, str) else json.dumps(v, default=str)
+        for k, v in written.items()
     }
     environment = Environment(
         "gpunode",

@@ -1,4 +1,4 @@
-"""A stack with one pool of llama.cpp nodes, on each kind of machine that can park."""
+"""A stack with one pool, on each kind of machine that can park."""
 
 import contextlib
 import re
@@ -19,7 +19,7 @@ class Site:
     """Says what to write as `machine`, and counts the running nodes without asking gpunode."""
 
     ENFORCER = "node"
-    ENGINE = LLAMACPP
+    TYPE, ENGINE = "llamacpp", LLAMACPP
 
     def running(self):
         raise NotImplementedError
@@ -72,6 +72,8 @@ class OnOpenStack(Site):
 
 class InDocker(Site):
     ENFORCER = "watch"
+    # The tests' containers reach no package mirror, from which llama.cpp would need a library.
+    TYPE, ENGINE = "ollama", {"model": LLAMACPP["model"], "device": "cpu", "context": 512}
 
     def __init__(self, daemon):
         self.daemon, self.machine = daemon, {"provider": "docker", "image": docker.IMAGE}
@@ -106,7 +108,7 @@ class PoolStack:
     def __init__(self, stack, site, count=None, **scale):
         self.stack, self.site = stack, site
         self.scale = {"down_after": "5s", **scale}
-        self.group = {"machine": site.machine, "engines": {"llamacpp": site.ENGINE}}
+        self.group = {"machine": site.machine, "engines": {site.TYPE: site.ENGINE}}
         # The simulators' clocks run fast, and real hosts boot no faster.
         self.group |= {
             "timeouts": {"boot": "10h", "ssh": "20m"},

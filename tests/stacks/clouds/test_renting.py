@@ -347,8 +347,9 @@ def test_a_container_is_on_loopback_gets_its_gpus_and_is_started_again(stack, ri
         assert (daemon.machines(), note(stack)) == ([container], ["made"])
 
         assert "it is parked" in stack.gpunode("park") and not daemon.run("ps", "--quiet")
-        removed = stack.configure({"chat": {"machine": machine}}).up("--refresh=false")
-        assert "Its work stays on the machine" in removed.text
+        # The state would forget the step, and a resume without `up` would never undo it.
+        removed = stack.configure({"chat": {"machine": machine}}).up("--refresh=false", ok=False)
+        assert "the node is parked; run pulumi up with a refresh" in removed.text
         stack.destroy()
         assert daemon.machines() == []
 

@@ -1,11 +1,12 @@
 """With Pulumi ended and the node parked, one call of OpenAI's client gets a real model's answer."""
 
 import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import pools
-from tests.support.clients import steady
 from tests.support.machines import docker
 
 _CLOUDS = {"vast": pools.OnVast, "hyperstack": pools.OnHyperstack, "openstack": pools.OnOpenStack}
@@ -41,9 +42,19 @@ def it_wakes_answers_and_parks_again(pool):
 
 @contextlib.contextmanager
 def kept_awake(pool):
-    with steady.Trickle(steady.client(pool.url, pool.stack.outputs().api_key())) as loop:
-        yield
-    assert not loop.failed, loop.failed
+    is_over = threading.Event()
+
+    def ask():
+        while not is_over.wait(1):
+            assert "Paris" in pool.answer()
+
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(ask)
+        try:
+            yield
+        finally:
+            is_over.set()
+    asking.result()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,10 @@ ON_THE_RIG = {"cloud": None, "region": None, "zone": "rig-1a", "flavor": "gpu.1x
 SECRETS = dict.fromkeys(manual.SECRETS, "a-secret")
 
 
+def renamed(title, group):
+    return f"{re.sub(r'[^a-zA-Z0-9]+', '-', title)[-40:].strip('-')}-{group}"
+
+
 def adapted(title, keys, nobody):
     """Its groups, named after the file, with no host that a preview could reach."""
     for name, group in keys["groups"].items():
@@ -24,10 +28,7 @@ def adapted(title, keys, nobody):
             machine = {key: value for key, value in (machine | ON_THE_RIG).items() if value}
         elif machine["provider"] == "ssh":
             machine = machine | {"ssh_config": str(nobody)}
-        yield (
-            f"{re.sub(r'[^a-zA-Z0-9]+', '-', title)[-40:].strip('-')}-{name}",
-            group | {"machine": machine},
-        )
+        yield renamed(title, name), group | {"machine": machine}
 
 
 def stacks(folder):
@@ -39,6 +40,8 @@ def stacks(folder):
     for title, keys in manual.stack_files().items():
         manual.provide(keys, folder)
         keys = keys | {"groups": dict(adapted(title, keys, nobody))}
+        if home := keys.get("router", {}).get("runs_on"):
+            keys["router"] = keys["router"] | {"runs_on": renamed(title, home)}
         for other in found:
             both = keys | {"groups": other["groups"] | keys["groups"]}
             try:
