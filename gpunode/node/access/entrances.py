@@ -41,7 +41,7 @@ def admit(job: BaseJob) -> None:
     pins = recorded.get("client_keys", {}) if recorded else {}
 
     def in_gateway(document: Json) -> None:
-        if keys:
+        if keys and (not recorded or gateway.checks_keys(recorded)):
             admit_only(document)
         gateway.set_client_keys(document, [pins[name] for name in pins if name in everyones])
 

@@ -151,6 +151,14 @@ def has_tls(params: GatewayParams) -> bool:
     return bool(params.get("certificate") or params.get("acme"))
 
 
+def checks_keys(params: GatewayParams) -> bool:
+    """Says whether it knows the clients' keys, so that a change of clients reloads it.
+
+    A reload closes kept-alive connections, and can fail a request that is just being sent on one.
+    """
+    return bool(params["metrics"]) or not params.get("router")
+
+
 def configuration(
     params: GatewayParams,
     secrets: GatewaySecrets,
@@ -159,7 +167,8 @@ def configuration(
     router: int | None = None,
 ) -> tuple[str, str]:
     """Returns the file's text, and the revision that a gateway names on its inner port with it."""
-    metrics = _metrics_routes(params, list(secrets["api_keys"].values()))
+    keys = list(secrets["api_keys"].values()) if checks_keys(params) else []
+    metrics = _metrics_routes(params, keys)
     servers = {"inner": _server(f"127.0.0.1:{params['inner_port']}", metrics)}
     apps: Json = {"http": {"servers": servers}}
     if params.get("port"):

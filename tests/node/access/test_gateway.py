@@ -145,3 +145,15 @@ def test_under_mutual_tls_a_client_that_only_the_router_admits_keeps_its_pin(edg
     assert gets_in()
     edge.admit(api_keys=KEYS, router_keys=KEYS)
     assert not gets_in()
+
+
+def test_a_change_of_clients_does_not_reload_the_gateway_of_a_router(edge, rig):
+    edge.apply(router=rig.add_engine("router").port, metrics={})
+    with edge.client() as http:
+
+        def connection():
+            return http.get("/healthz").extensions["network_stream"]
+
+        before = connection()
+        edge.admit(api_keys=KEYS | {"bob": "gn-bob"})
+        assert connection() is before

@@ -138,5 +138,5 @@ def its_nodes_park_after_the_router_is_killed(pool, step):
             kill()
             cloud.switch_off("stop_fails")
         cloud.after_call = lambda call: None
-        assert router.returncode and pool.site.running()
+        assert router.wait(60) and pool.site.running()
     pool.await_running(0)
