@@ -119,7 +119,9 @@ def stack(kind, tmp_path):
 def it_parks_and_starts_without_pulumi(stack, kind):
     quiet = SimpleNamespace(progress=lambda text: None, note=print, warn=print)
     machine = next(map(properties.unpack, stack.checkpoint().of_kind("Machine")), None)
-    if not machine or not registry.spec_of(machine["provider"]).CAN_PARK:
+    # The toy cloud, which cannot park, is known only to the stack's own processes.
+    can_park = {name for name, spec in registry.specs().items() if spec.CAN_PARK}
+    if not machine or machine["provider"] not in can_park:
         return
     with mock.patch.dict(os.environ, kind.environment):
         power = Power(handle_of(machine), lambda name: None)
