@@ -208,7 +208,7 @@ def test_facts_of_another_disk_refuse_nothing():
         context = {"load": {"model_bytes": 2e9}}
         facts = {"gpus": [], "models_disk_bytes": 1e9}
         same = {"title": "a: host", "machine": "m", "login": {}, "opened": 0, "problem": ""}
-        same["connection"] = {}
+        same |= {"connection": {}, "owner": {"node": "a"}}
         return {**same, "needs": {"gpu": True, **needs}, "context": context, "facts": facts}
 
     host.LIFECYCLE.check({}, props())

@@ -19,7 +19,8 @@ class JobNode:
     def __init__(self, folder, downloads):
         self.layout = Layout("user", folder / "node", folder / "models")
         self.folder, self._downloads, self.notes = folder, downloads, []
-        self.port, self.engine_port = loopback.free_port(), loopback.free_port()
+        self.port = loopback.free_port()
+        self.engine_port = next(port for port in iter(loopback.free_port, 0) if port != self.port)
         self.layout.engine_home.mkdir(parents=True, mode=0o700)
         own_code.archive = bundle.archive()
 

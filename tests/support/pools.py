@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 
 import httpx
 import openai
@@ -146,7 +147,7 @@ class PoolStack:
                 yield process
                 assert "Traceback" not in log.read_text()
             finally:
-                print(log.read_text())
+                print(log.read_text(), file=sys.stderr)
 
     def answer(self, key=None):
         """One call of the official client, with its default settings."""

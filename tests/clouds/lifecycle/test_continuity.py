@@ -156,7 +156,7 @@ def test_a_resume_of_others_leaves_no_node_without_its_machine(vast):
     past = past_of(node)
     assert edited(node, keys, past=past, environment=others) and node.rental.parking.may_rent
     vast.stop(vast.machines()[0])
-    with pytest.raises(SpecError, match="replaces the parked chat-0; name it in gpunode resume"):
+    with pytest.raises(SpecError, match="replaces the parked chat-0; run pulumi up"):
         edited(node, keys, past=past, environment=others)
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.common.test_spending import PRICES, some_intervals
 
 from gpunode.common.errors import GpunodeError
 from gpunode.common.scaling import spending
 from gpunode.common.scaling.interval_store import FORMAT, IntervalStore
+from tests.common.scaling.test_spending import PRICES, some_intervals
 
 
 def ran(start, end):

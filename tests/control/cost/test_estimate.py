@@ -3,13 +3,13 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.common.test_spending import MARCH, PRICES
 
 from gpunode.common.errors import GpunodeError
 from gpunode.common.scaling.spending import DAY, HOUR, interval
 from gpunode.control.cost import budgets, estimate
 from gpunode.control.cost.record import Charge, Life, Record
 from gpunode.state.parking import Policy
+from tests.common.scaling.test_spending import MARCH, PRICES
 
 
 def at(hours):
