@@ -58,7 +58,9 @@ class Result:
 
 class _EquippedHosts(Hosts):
     def start(self, kind="systemd", root_disk=""):
-        return gpus.configure(super().start(kind, root_disk), gpus=1)
+        host = super().start(kind, root_disk)
+        # A woken machine has them already, and an engine that is written again would be drift.
+        return host if (host.root / "usr/local/bin/vllm").exists() else gpus.configure(host, gpus=1)
 
 
 def _is_a_change(request):
