@@ -142,7 +142,7 @@ class Authority:
         mutual = f"client_auth {{\ntrust_pool file {folder}/ca\n}}\n" if is_mutual else ""
         (folder / "Caddyfile").write_text(
             "{\nadmin off\nauto_https off\npersist_config off\n"
-            "servers {\nstrict_sni_host insecure_off\nprotocols h1 h2\n}\n}\n"
+            "servers {\nstrict_sni_host insecure_off\nprotocols h1 h2\nenable_full_duplex\n}\n}\n"
             f"https://:{port} {{\nbind 127.0.0.1\ntls {folder}/crt {folder}/key {{\n{mutual}}}\n"
             f"reverse_proxy 127.0.0.1:{port_behind}\n}}\n"
         )
