@@ -2,12 +2,14 @@
 
 import contextlib
 import threading
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import pools
 from tests.support.machines import docker
+from tests.support.machines.guests import Relay
 
 _CLOUDS = {"vast": pools.OnVast, "hyperstack": pools.OnHyperstack, "openstack": pools.OnOpenStack}
 
@@ -101,3 +103,31 @@ def test_a_router_on_a_node_wakes_a_rented_one_with_that_machines_own_key(
         print(edge.run("journalctl -u gpunode-router -n 60 || true"))
         for relay in relays.values():
             relay.close()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("kind", ["openstack"])
+def test_a_routers_credential_goes_when_the_router_leaves_its_node(site, stack, hosts, downloads):
+    downloads.add_makers()
+    project, pool, edge = site.project, pools.PoolStack(stack, site), hosts.start()
+
+    def routers_credentials():
+        found = project.own.identity.application_credentials(project.user)
+        return [one.name for one in found if one.name.startswith("gpunode-router-")]
+
+    with contextlib.ExitStack() as relays:
+        for url in (project.entry["auth"]["auth_url"], project.own.compute.get_endpoint()):
+            port = urllib.parse.urlsplit(url).port
+            relays.enter_context(contextlib.closing(Relay(("127.0.0.1", port), edge, port)))
+        pool.groups["edge"] = {"machine": hosts.machine(edge=edge)}
+        pool.keys["router"] = {"runs_on": "edge"}
+        pool.up()
+        assert len(routers_credentials()) == 1
+        pool.await_running(0)
+        pool.keys["router"] = {}
+        pool.up()
+        assert routers_credentials() == []
+    with pool.router():
+        assert "Paris" in pool.answer()
+    stack.destroy()
+    assert project.leftovers() == []
