@@ -82,6 +82,9 @@ class HeldAnswer:
         return False
 
 
+CLOSED_BY_A_RELOAD = {"ReadError", "RemoteProtocolError"}  # a kept-alive connection
+
+
 @contextlib.contextmanager
 def steady_load(node, tokens=40, clients=2):
     """Asks without a pause, and tries again where a router would. Yields all that came back."""
@@ -164,7 +167,7 @@ def _a_bad_change_reaches_no_client(node, downloads):
     said = r"(?s)HTTP 500.*previous settings are serving again"
     with steady_load(node) as seen, pytest.raises(StepError, match=said):
         node.configure(vllm(node, downloads, "test/bad", refusal=500)).up()
-    assert set(seen["retried"]) == {503}
+    assert set(seen["retried"]) - CLOSED_BY_A_RELOAD == {503}
     node.configure(vllm(node, downloads)).up()
 
 
@@ -288,7 +291,7 @@ def test_a_real_engine_changes_its_model_with_no_failed_request(node, downloads,
     _it_has_the_routes_of_real_clients(node, kind)
     with steady_load(node, tokens=8) as seen:
         serve("test/other")
-        assert set(seen["retried"]) == {503}
+        assert set(seen["retried"]) - CLOSED_BY_A_RELOAD == {503}
         with pytest.raises(StepError, match="previous settings are serving again"):
             serve("test/embeds", task="chat")
 
