@@ -25,7 +25,7 @@ def test_a_budget_holds_through_a_park_and_a_replacement(stack, vast):
 
 
 def as_in_ci(stack):
-    shutil.rmtree(stack.folder / ".gpunode", ignore_errors=True)
+    shutil.rmtree(stack.folder / ".gpunode" / "_usage", ignore_errors=True)
     return stack
 
 
