@@ -63,6 +63,16 @@ def add_model(downloads, name, commit="c" * 40, **config):
     return name
 
 
+def cluster(hosts, downloads):
+    """Starts the hosts a and b, and returns them with a group that makes them one vLLM."""
+    head, worker = (configure(hosts.start(), gpus=1) for _ in "ab")
+    downloads.add_makers()
+    engine = {"model": add_model(downloads, "test/big")}
+    engine["install"] = {"path": "/usr/local/bin/vllm"}
+    group = {"machine": hosts.machine(a=head, b=worker), "engines": {"vllm": engine}}
+    return head, worker, group | {"cluster": True}
+
+
 def report(stack, engine=None, node=None):
     """What the stand-in says of itself. It needs a tunnel."""
     outputs = stack.outputs()

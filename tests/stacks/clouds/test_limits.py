@@ -129,12 +129,8 @@ def test_a_local_node_stops_its_services(stack, downloads):
 
 
 def test_owned_hosts_stop_their_services_and_a_cluster_idles_as_one(stack, hosts, downloads):
-    head, worker = (gpus.configure(hosts.start(), gpus=1) for _ in "ab")
-    downloads.add_makers()
-    engine = {"model": gpus.add_model(downloads, "test/big")}
-    engine["install"] = {"path": "/usr/local/bin/vllm"}
-    group = {"machine": hosts.machine(a=head, b=worker), "engines": {"vllm": engine}}
-    group |= {"cluster": True, "limits": {"idle": f"{2 * IDLE}s"}, "access": {"port": 7100}}
+    head, worker, group = gpus.cluster(hosts, downloads)
+    group |= {"limits": {"idle": f"{2 * IDLE}s"}, "access": {"port": 7100}}
 
     def serves(host):
         return host.succeeds("systemctl is-active gpunode-engine.vllm")

@@ -221,12 +221,8 @@ def test_a_node_that_was_started_without_pulumi_is_followed(stack, hyperstack):
 
 
 def test_a_cluster_of_owned_hosts_is_started_whole(stack, hosts, downloads):
-    head, worker = (gpus.configure(hosts.start(), gpus=1) for _ in "ab")
-    downloads.add_makers()
-    engine = {"model": gpus.add_model(downloads, "test/big")}
-    engine["install"] = {"path": "/usr/local/bin/vllm"}
-    group = {"machine": hosts.machine(a=head, b=worker), "engines": {"vllm": engine}}
-    group |= {"cluster": True, "scale": {}, "steps": {"mark": MARK}}
+    head, worker, group = gpus.cluster(hosts, downloads)
+    group |= {"scale": {}, "steps": {"mark": MARK}}
     stack.configure({"big": group}, router={}).up()
     known = properties.unpack(stack.checkpoint().of_kind("Host"))
 
