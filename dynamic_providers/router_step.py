@@ -26,7 +26,7 @@ from gpunode.common.params.router_keys import RouterResult, rented_members
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import StepPlan
 from gpunode.remote.errors import NodeError
-from gpunode.spec.addresses import in_url
+from gpunode.spec.addresses import moved
 from gpunode.spec.providers import registry
 from gpunode.state.login import Connection
 from gpunode.state.machine_id import MachineId
@@ -71,8 +71,7 @@ def _read(props: StepInputs, member: Member, path: str) -> str:
     if not known or not (place := Power(handle, stack_config.credential).look().place):
         raise _NotRunning("its key is on the machine, which is parked or has failed")
     connection = load(Connection, known)
-    address = f"{connection.address.rpartition('@')[0]}@{in_url(place[0])}:{place[1]}"
-    connection = connection.model_copy(update={"address": address})
+    connection = connection.model_copy(update={"address": moved(connection.address, place)})
     progress = ResourceLog(props).progress
     node = pool.retry_ssh(lambda: pool.client(connection), connection, _LOGIN_SECONDS, progress)
     with contextlib.suppress(NodeError):  # the cloud's client says what its absence means

@@ -17,6 +17,7 @@ from gpunode.common import files
 from gpunode.common.errors import GpunodeError
 from gpunode.control.machines import Machines
 from gpunode.control.state import Node, State
+from gpunode.spec.addresses import moved
 from gpunode.state.parking import Event
 
 _PATIENCE = 10  # seconds; a silent cloud or host must not hold up a command
@@ -64,8 +65,7 @@ def at(node: Node, place: tuple[str, int] | None) -> Node:
     node = dataclasses.replace(node, phase=node.phase.after(Event.FOUND_RUNNING), is_gone=False)
     if not (place and node.login and node.host):
         return node
-    (host, port), user = place, node.login.address.rpartition("@")[0]
-    address = f"{user}@{f'[{host}]' if ':' in host else host}:{port}"
+    (host, port), address = place, moved(node.login.address, place)
     if address == node.login.address:
         return node
     facts = node.host["facts"]

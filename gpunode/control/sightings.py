@@ -7,10 +7,7 @@ from gpunode.common.errors import GpunodeError
 from gpunode.common.scaling import spending
 from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.common.scaling.spending import Interval, Prices
-from gpunode.node.limits import intake
 from gpunode.node.limits.clock import LONGEST_REBOOT
-
-_GLANCE = 0.001  # seconds; an interval needs a length
 
 
 class Sightings:
@@ -24,7 +21,8 @@ class Sightings:
 
     def _keep(self, intervals: Iterable[Interval]) -> None:
         now = time.time()
-        self.intervals = intake.until([*self.intervals, *intervals], now, spending.month_of(now)[0])
+        month = spending.month_of(now)[0]
+        self.intervals = spending.until([*self.intervals, *intervals], now, month)
 
     def read(self, store: IntervalStore) -> None:
         """Takes in what a router, the commands and earlier runs have recorded."""
@@ -35,7 +33,7 @@ class Sightings:
             self.problem = str(error)
 
     def add(self, intervals: Iterable[Interval]) -> None:
-        self._keep(past := intake.until(intervals, time.time()))
+        self._keep(past := spending.until(intervals, time.time()))
         try:
             if self._store:
                 self._store.add(self._name, past)
@@ -45,7 +43,7 @@ class Sightings:
     def saw(self, is_running: bool, prices: Prices) -> None:
         """Records a look at the machine. It ran in between only if two close looks both say so."""
         now = time.time()
-        start, last = now - _GLANCE, self.intervals[-1] if self.intervals else None
+        start, last = now - spending.GLANCE, self.intervals[-1] if self.intervals else None
         if last and last["running"] == is_running:
             is_close = now - last["end"] <= LONGEST_REBOOT
             start = last["end"] if is_close or not is_running else start

@@ -127,6 +127,10 @@ class Node:
         return next(filter(kinds.BASE.matches, self.steps.values()), None)
 
     @property
+    def limits_step(self) -> StepProperties | None:
+        return next(filter(kinds.LIMITS.matches, self.steps.values()), None)
+
+    @property
     def gateway(self) -> GatewayParams | None:
         step = next(filter(kinds.GATEWAY.matches, self.steps.values()), None)
         return kinds.GATEWAY.params_of(step) if step else None

@@ -19,7 +19,7 @@ def way_in(login: Login) -> Mapping[str, object]:
 
 
 def _port(node: Node) -> int:
-    step = next(filter(kinds.LIMITS.matches, node.steps.values()), None)
+    step = node.limits_step
     return kinds.LIMITS.params_of(step).get("router_port", 0) if step else 0
 
 

@@ -37,6 +37,12 @@ def in_url(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
+def moved(destination: str, place: str | tuple[str, int]) -> str:
+    """Returns the destination with the same user at another host and port, or `host:port`."""
+    where = place if isinstance(place, str) else f"{in_url(place[0])}:{place[1]}"
+    return f"{destination.rpartition('@')[0]}@{where}"
+
+
 def _is_ipv6(text: str) -> bool:
     try:
         ipaddress.IPv6Address(text)

@@ -14,6 +14,7 @@ from gpunode.clouds.base import Instance
 from gpunode.clouds.lifecycle import removal
 from gpunode.common.errors import GpunodeError
 from gpunode.remote.errors import NoLogin
+from gpunode.spec.addresses import moved
 from gpunode.spec.providers import registry
 from gpunode.state.login import Connection
 from gpunode.state.machine_id import MachineId
@@ -27,11 +28,6 @@ def cloud_of(spot: Spot) -> InCloud | None:
     provider = spot.machine.partition(":")[0]
     is_ours = spot.login.is_rented and provider in registry.CLOUDS
     return {"provider": provider, "place": {}} if is_ours else None
-
-
-def moved(address: str, place: str) -> str:
-    """Returns an SSH address with the same user at another `host:port`."""
-    return f"{address.rpartition('@')[0]}@{place}"
 
 
 def _address(spot: Spot, instance: Instance) -> str:

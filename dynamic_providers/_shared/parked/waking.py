@@ -14,7 +14,7 @@ from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import Refusal, Spot, this_run
 from gpunode.clouds.lifecycle.power import Handle, Power
 from gpunode.common.errors import GpunodeError
-from gpunode.spec.addresses import in_url
+from gpunode.spec.addresses import moved
 from gpunode.state.login import NEW_MACHINE_SECONDS, Connection
 from gpunode.state.machine_id import MachineId
 from gpunode.state.resources.base import Inputs
@@ -72,8 +72,7 @@ def _start(spot: Spot, row: ResourceLog) -> str:
         pool.client(login).wake()
         return login.address
     if (place := _power(spot).start(row).place) and spot.context["route"]:
-        address = presence.moved(login.address, f"{in_url(place[0])}:{place[1]}")
-        login = login.model_copy(update={"address": address})
+        login = login.model_copy(update={"address": moved(login.address, place)})
     patience = spot.context.get("ssh") or NEW_MACHINE_SECONDS
     pool.retry_ssh(lambda: pool.link(login), login, patience, row.progress)
     return login.address

@@ -14,6 +14,7 @@ from gpunode.common import files
 
 FOLDER = "pauses"
 ALL_NODES = "*"
+BY_HAND = "it was parked by hand, until gpunode resume"
 
 
 class Pause(TypedDict):
@@ -25,9 +26,8 @@ class Pause(TypedDict):
 
 def by_park(first_name: str, is_lifted: bool = False) -> Pause:
     """Returns the pause that `gpunode park` sets, and that `gpunode resume` lifts."""
-    reason = "it was parked by hand, until gpunode resume"
     seconds = 0 if is_lifted else None
-    return {"name": f"park/{first_name}", "node": first_name, "reason": reason, "seconds": seconds}
+    return {"name": f"park/{first_name}", "node": first_name, "reason": BY_HAND, "seconds": seconds}
 
 
 def file_name(pause: Pause) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypedDict
 
 HOUR, DAY = 3600, 86_400
+GLANCE = 0.001  # seconds; the length of the interval that stands for one look at a machine
 _LEAST_RUN = 60  # seconds; a node with less left than this is not worth starting
 
 
@@ -81,6 +82,12 @@ def merged(intervals: Iterable[Interval]) -> list[Interval]:
         if not covering[kind]:
             del covering[kind]
     return found
+
+
+def until(intervals: Iterable[Interval], now: float, since: float = -math.inf) -> list[Interval]:
+    """Merges the intervals that end after `since`, and cuts off what a wrong clock put ahead."""
+    recent = (one for one in intervals if one["end"] > since)
+    return merged({**one, "end": min(one["end"], now)} for one in recent)
 
 
 def parked_until(intervals: Iterable[Interval], now: float, prices: Prices) -> list[Interval]:

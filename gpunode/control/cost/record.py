@@ -10,14 +10,13 @@ from pydantic import BaseModel, GetPydanticSchema, PlainSerializer, PlainValidat
 
 from gpunode.common.errors import GpunodeError
 from gpunode.common.scaling import spending
-from gpunode.common.scaling.spending import Interval, Prices
+from gpunode.common.scaling.spending import GLANCE, Interval, Prices
 from gpunode.spec.plain_dict import PlainDict
 from gpunode.spec.providers.rented import Place
 from gpunode.state.parking import Policy
 
 FORMAT = 1
 OWN_HOST = "host"  # in place of a machine's id
-GLANCE = 0.001  # seconds; the length of the interval that stands for one look at a machine
 
 
 def _interval(stored: Any) -> Interval:

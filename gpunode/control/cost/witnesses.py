@@ -16,10 +16,9 @@ from gpunode.clouds.lifecycle.first_login import SshEndpoint
 from gpunode.common.errors import GpunodeError
 from gpunode.common.scaling import spending
 from gpunode.common.scaling.interval_store import IntervalStore
-from gpunode.common.scaling.spending import Interval, Prices
+from gpunode.common.scaling.spending import GLANCE, Interval, Prices
 from gpunode.control.cost import estimate, keeping
 from gpunode.control.cost.record import (
-    GLANCE,
     OWN_HOST,
     Account,
     Charge,
@@ -73,19 +72,13 @@ def _prices(cloud: Cloud, instance: Instance, rental: Rental) -> Prices | None:
 
 def _limits_in_force(node: Node, account: Account) -> Policy | None:
     """Returns the limits that the node's watchdog has, which an edit reaches only as it runs."""
-    step = next(filter(kinds.LIMITS.matches, node.steps.values()), None)
+    step = node.limits_step
     if not step:
         return node.parking if node.group else None
     if step.get("pending"):
         return account.latest.policy if account.latest else None
     params = kinds.LIMITS.params_of(step)
     return Policy.model_validate({**params, **params.get("budget", {})})
-
-
-def _until_now(intervals: Iterable[Interval]) -> list[Interval]:
-    """Cuts off what a witness with a fast clock has put into the future."""
-    now = time.time()
-    return [one | {"end": min(one["end"], now)} for one in intervals]
 
 
 def _add_history(cloud: Cloud, instance: Instance, account: Account, life: Life) -> None:
@@ -164,7 +157,7 @@ class Witnesses:
         from gpunode.remote import pool  # late, since paramiko is slow to import
 
         with self.asking(f"the watchdog of {account.name}"):
-            account.add(_until_now(pool.client(login, retry=False).intervals()))
+            account.add(spending.until(pool.client(login, retry=False).intervals(), time.time()))
 
     def ask_about(self, node: Node, age: float = 0) -> None:
         """Looks at one node. Its cloud's list may be `age` seconds old."""
@@ -267,7 +260,7 @@ class Witnesses:
         for first_name, intervals in (pair for one in told for pair in one.items()):
             if node := names.get(first_name):
                 self.record.account(first_name, node.name, node.group)
-            self.record.account(first_name).add(_until_now(intervals))
+            self.record.account(first_name).add(spending.until(intervals, time.time()))
 
     def ask_all(self, state: State, nodes: Iterable[Node] | None = None) -> None:
         """Asks all who know of these nodes. Without any, it also notes those that have left."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpunode.clouds.errors import NoStock
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params.step import StepRequest
+from gpunode.common.protocol import RESUMED
 from gpunode.common.scaling.pauses import Pause
 from gpunode.control import endpoints, parking, pausing, present
 from gpunode.control.cost import budgets
@@ -15,7 +16,6 @@ from gpunode.control.machines import Machines
 from gpunode.control.parallel import for_each
 from gpunode.control.resuming.choice import Choice, Outcome
 from gpunode.control.state import Node
-from gpunode.plan.steps import kinds
 from gpunode.remote import pool, steps
 from gpunode.remote.client import NodeClient
 from gpunode.state.rental import dollars
@@ -86,7 +86,7 @@ class _Waking:
         if node.name not in self._choice.parked:
             return
         self._started.add(node.name)
-        if not (step := next(filter(kinds.LIMITS.matches, node.steps.values()), None)):
+        if not (step := node.limits_step):
             return
         end = time.monotonic() + _WATCHDOG_SECONDS
         while problems := self._log_in(node).check(request_of(step)):
@@ -124,9 +124,7 @@ class _Waking:
 
         for request in (requests := list(self._serving_steps(node))):
             try:
-                steps.run(
-                    node.connection, request, "resumed", node.connection.patience(None), report
-                )
+                steps.run(node.connection, request, RESUMED, node.connection.patience(None), report)
             except GpunodeError as error:
                 fix = "it stays on, so see gpunode logs, and run pulumi up or gpunode park"
                 raise GpunodeError(

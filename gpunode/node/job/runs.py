@@ -12,12 +12,7 @@ from gpunode.common.protocol import RESTART, RunEvent, RunOutcome
 from gpunode.node import steps
 from gpunode.node.job import spawner
 from gpunode.node.job.journal import JournalReader
-from gpunode.node.job.records import (
-    RunnerRequest,
-    StepFiles,
-    read_run,
-    request_fingerprint,
-)
+from gpunode.node.job.records import RunnerRequest, StepFiles, read_run, request_fingerprint
 from gpunode.node.system import locks, reach
 
 Emit = Callable[[RunEvent], None]

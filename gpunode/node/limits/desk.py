@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpunode.common.scaling import leases
+from gpunode.common.scaling import leases, pauses
 from gpunode.common.scaling.leases import Ask, Standing
 from gpunode.common.step_errors import StepError
 from gpunode.node.limits import parking, use
@@ -155,7 +155,7 @@ class Desk:
 
     def _resume(self, ask: Ask) -> str:
         if parking.is_held(self._layout):
-            return "it was parked by hand, until gpunode resume"
+            return pauses.BY_HAND
         if spent := self._meter.spent():
             return str(spent)
         reserved = min(_RESERVED_SECONDS, self._settings.get("idle", math.inf) / 2)

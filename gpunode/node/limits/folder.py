@@ -11,9 +11,9 @@ from gpunode.common import files
 from gpunode.common.node_key import Key
 from gpunode.common.params.limits import counts_use
 from gpunode.common.protocol import LimitsReport
+from gpunode.common.scaling import spending
 from gpunode.common.scaling.spending import Interval
 from gpunode.node.layout import Layout
-from gpunode.node.limits import intake
 from gpunode.node.limits.clock import Clock, Settings
 from gpunode.node.limits.ledger import Ledger
 from gpunode.node.system import locks
@@ -61,10 +61,10 @@ class Folder:
     def intervals(self, told: list[Interval]) -> list[Interval]:
         """Stores the intervals that another witness tells, and returns all that the node knows."""
         unsaved, now = self.read_clock().get("unsaved", []), time.time()
-        if told := intake.until(told, now):
+        if told := spending.until(told, now):
             with contextlib.suppress(OSError):  # the caller keeps them too
                 self.ledger.add(told)
-        return intake.until([*self.ledger.read(), *unsaved, *told], now)
+        return spending.until([*self.ledger.read(), *unsaved, *told], now)
 
     def watches_use(self) -> bool:
         """Says whether `idle` is in force. After a failed `up` the stack file may say otherwise."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpunode.common import files
 from gpunode.common.scaling import spending
 from gpunode.common.scaling.spending import Interval, Spent
-from gpunode.node.limits import clock, intake
+from gpunode.node.limits import clock
 from gpunode.node.limits.clock import Clock, Moment, Settings
 from gpunode.node.limits.ledger import Ledger
 
@@ -85,7 +85,7 @@ class Meter:
             self._now = now
             # A clock that is put right may lead back into the month before.
             since = spending.month_of(now.time)[0] - 31 * spending.DAY
-            self._known = intake.until([*self._known, *new], math.inf, since)
+            self._known = spending.until([*self._known, *new], math.inf, since)
             self._allow(ran)
             known, is_due = self._known, now.age >= self._next_save
             if is_due:
@@ -118,12 +118,12 @@ class Meter:
             now = self._now.time
             start = spending.month_of(now)[0]
             before = spending.totals(self._known, start, now)
-            self._known = spending.merged([*self._known, *intake.until(told, now)])
+            self._known = spending.merged([*self._known, *spending.until(told, now)])
             after = spending.totals(self._known, start, now)
             if after.running_seconds - before.running_seconds > _NEWS_SECONDS:
                 self._next_save = -math.inf
             self._allow(0)
-            return intake.until(self._known, now, start)
+            return spending.until(self._known, now, start)
 
     def left(self) -> dict[str, float]:
         with self._lock:

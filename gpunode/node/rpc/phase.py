@@ -6,7 +6,6 @@ import contextlib
 import time
 from pathlib import Path
 
-from gpunode.common import files
 from gpunode.common.protocol import NodePhase
 from gpunode.node import services
 from gpunode.node.layout import Layout
@@ -37,5 +36,5 @@ def of(layout: Layout) -> NodePhase:
     """Only a node that a router wakes is ever `waking`. For any other, `up` sees to the engines."""
     if parking.is_parked(layout):
         return "parked"
-    is_scaled = files.read_json(Folder(layout).settings).get("is_scaled", False)
+    is_scaled = Folder(layout).read_settings().get("is_scaled", False)
     return "waking" if is_scaled and _is_waking(layout) else "running"

@@ -17,7 +17,7 @@ from gpunode.common.scaling import leases, spending
 from gpunode.common.scaling.interval_store import IntervalStore
 from gpunode.router.scaling.machine import CloudKeys, Machine
 from gpunode.router.scaling.watchdog import Watchdog
-from gpunode.spec.addresses import in_url
+from gpunode.spec.addresses import moved
 
 _ASK_SECONDS, _DRAIN_SECONDS, _SAVE_SECONDS = 10, 3600, 30
 _KNOCK_SECONDS = 0.2
@@ -41,10 +41,7 @@ class Surroundings:
 
 def at_place(login: Mapping[str, object], place: tuple[str, int] | None) -> Mapping[str, object]:
     """Returns the login with a machine's present address. Its pinned host key stays."""
-    if not place:
-        return login
-    user = str(login["address"]).rpartition("@")[0]
-    return {**login, "address": f"{user}@{in_url(place[0])}:{place[1]}"}
+    return {**login, "address": moved(str(login["address"]), place)} if place else login
 
 
 async def _await_sshd(host: str, port: int) -> None:
@@ -94,10 +91,8 @@ class Member:
             self._note_running()
         elif found in ("parked", "gone"):
             self._running_at, self.is_leaving = None, False
-        if (
-            found == "parked" and self.found != "parked"
-        ):  # so that no reader takes it to have run on
-            now = time.time()
+        if found == "parked" and self.found != "parked":
+            now = time.time()  # a parked second, so that no reader takes it to have run on
             self._merge([spending.interval(now, now + 1, False, self.entry["prices"])])
         was, self.found, self.place = self.found, found, place
         self.since = self.since if found == was else time.monotonic()
@@ -147,8 +142,7 @@ class Member:
         standing = await self._watchdog.ask(path, around.node_key, ask, seconds)
         self.has_answered, self._has_news, self.problem = True, False, ""
         self.is_held = standing["is_held"]
-        now = time.time()  # the node's clock may be ahead, and a stored interval stays for ever
-        self._merge([{**one, "end": min(one["end"], now)} for one in standing["intervals"]])
+        self._merge(spending.until(standing["intervals"], time.time()))
         self.is_leaving = standing["is_leaving"]
         await self._become("parked" if standing["is_parked"] else "running", self.place)
         return standing

@@ -205,11 +205,8 @@ class Scaler:
             group.load, scale = loads[name], group.entry["scale"]
             # Until all have been looked at, a node that runs already might be passed over.
             if scale and all(unit.has_looked for unit in group.units):
-                least, nodes = (
-                    schedule.minimum(scale, time.time()),
-                    [u.fitness for u in group.units],
-                )
-                now = time.monotonic()
+                least = schedule.minimum(scale, time.time())
+                nodes, now = [unit.fitness for unit in group.units], time.monotonic()
                 group.decision = policy.decide(group.decision, scale, least, group.load, nodes, now)
                 chosen = [index in group.decision.chosen for index in range(len(nodes))]
             else:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params.pools import Scale
-from gpunode.common.scaling import spending
+from gpunode.common.scaling import pauses, spending
 from gpunode.router.scaling.member import Member
 from gpunode.router.scaling.policy import Fitness
 
@@ -81,7 +81,7 @@ class Unit:
         if reason := str(self.spent or self.pause):
             return reason
         if any(member.is_held for member in self.members):
-            return "it was parked by hand, until gpunode resume"
+            return pauses.BY_HAND
         if self.state == "gone":
             return "its machine is gone; gpunode resume rents another"
         if self.state == "running" or self._action == "waking" or self._is_our_start:
