@@ -12,13 +12,13 @@ import shutil
 import socket
 import sys
 import threading
-import time
 import urllib.parse
 from pathlib import Path
 
 from gpunode.plan.engines import RULES
 from gpunode.plan.environment import TOOL_VERSIONS
 from tests.support import assets
+from tests.support.link import Link
 from tests.support.stacks import REPOSITORY
 
 OLLAMA_VERSION = RULES["ollama"].BUILDS["release", "cpu"].version
@@ -41,7 +41,21 @@ def digest(content, algorithm="sha256"):
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
+def _tag(content):
+    is_file = isinstance(content, Path)
+    return f'"{content.stat().st_mtime_ns if is_file else hash(content):x}"'
+
+
 class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self._waits = {}  # a connection keeps its pace from one request to the next
+        self.server.connections += 1
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
     def log_message(self, *arguments):
         pass
 
@@ -54,6 +68,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, urllib.parse.unquote(self.path.partition("?")[0])
         server.requests.append((self.command, path, self.headers))
+        if path in server.hooks and (answer := server.hooks[path](self)):
+            return self._reply(answer[0], **answer[1])
         if server.refusals.get(path):
             status, headers, body = server.refusals[path].pop(0)
             self._reply(status, Content_Length=len(body), **headers)
@@ -71,20 +87,27 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._reply(302, Location=server.redirects[path])
         if path not in server.files:
             return self._reply(404)
-        with _open(server.files[path]) as file, contextlib.suppress(ConnectionError):
-            return self._send(path, file)
+        with _open(content := server.files[path]) as file:
+            return self._send(path, content, file)
 
     do_HEAD = do_GET
 
     def _login(self):
         return base64.b64decode((self.headers["Authorization"] or "").partition(" ")[2]).decode()
 
-    def _send(self, path, file):
-        size = file.seek(0, io.SEEK_END)
+    def _span(self, path, size):
+        """The first and last byte that were asked for, or None for the whole file."""
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
-        first, last = (int(span[1]), int(span[2] or size - 1)) if span else (0, size - 1)
+        if not span or path in self.server.rangeless:
+            return None
+        return int(span[1]), min(int(span[2] or size), size - 1)
+
+    def _send(self, path, content, file):
+        size = file.seek(0, io.SEEK_END)
+        span = self._span(path, size)
+        first, last = span or (0, size - 1)
         if span and first >= size:
-            self._reply(416)
+            self._reply(416, Content_Range=f"bytes */{size}")
             return
         # Ollama asks every blob's answer for a Location.
         self._reply(
@@ -92,30 +115,30 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             Content_Length=last + 1 - first,
             Location=self.path,
             Content_Type="text/html" if path.endswith("/") else "application/octet-stream",
+            **({"Content_Range": f"bytes {first}-{last}/{size}"} if span else {}),
+            **({"ETag": _tag(content)} if path not in self.server.tagless else {}),
         )
-        file.seek(first)
         if self.command == "HEAD":
             return
         if path in self.server.holds:
             self.server.holds[path].wait()
-        if path in self.server.cuts:
-            self.wfile.write(file.read(max(self.server.cuts[path] - first, 0)))
-        elif path in self.server.seconds:
-            self._trickle(file, last + 1 - first, size / self.server.seconds[path])
-        elif span:
-            self.wfile.write(file.read(last + 1 - first))
-        else:
-            self.connection.sendfile(file)
-
-    def _trickle(self, file, count, per_second):
-        started, sent = time.monotonic(), 0
-        while block := file.read(min(1 << 18, count - sent)):
-            sent += len(block)
-            time.sleep(max(started + sent / per_second - time.monotonic(), 0))
-            self.wfile.write(block)
+        end = min(last + 1, self.server.cuts.get(path, size))
+        self.close_connection |= end <= last
+        link = self.server.link_of(path, size)
+        if link and link not in self._waits:
+            self._waits[link] = link.connection()
+        step = link.block if link else max(size, 1)
+        for start in range(first, end, step):
+            count = min(step, end - start)
+            if link:
+                self._waits[link](count)
+            file.seek(start)
+            self.connection.sendfile(file, start, count)
 
 
 class Downloads(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self, address="127.0.0.1"):
         super().__init__((address, 0), _Handler)
         self.url = f"http://{address}:{self.server_port}"
@@ -126,7 +149,11 @@ class Downloads(http.server.ThreadingHTTPServer):
         self.seconds = {}  # a path, and how long its download takes
         self.holds = {}  # a path, and the event that its download waits for
         self.refusals = {}  # a path, and the status, headers and body of its next answers
-        self.requests = []
+        self.hooks = {}  # a path, and what sees each request and may return a status and headers
+        self.rangeless = set()  # paths that are always sent whole
+        self.tagless = set()  # paths that are sent without an ETag
+        self.link = None  # the `Link` that all files pass, if their speed is limited
+        self.requests, self.connections, self._slow_links = [], 0, {}
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def server_bind(self):
@@ -147,9 +174,18 @@ class Downloads(http.server.ThreadingHTTPServer):
             "HF_ENDPOINT": self.url,
         }
 
+    def link_of(self, path, size):
+        if seconds := self.seconds.get(path):
+            return self._slow_links.setdefault((path, seconds), Link(size / seconds))
+        return self.link
+
     def fetched(self, ending):
         """The headers of each request for a file."""
         return [h for verb, path, h in self.requests if verb == "GET" and path.endswith(ending)]
+
+    def times_fetched(self, ending):
+        """How often a file's download began, however many ranges it took."""
+        return sum((h["Range"] or "bytes=0-").startswith("bytes=0-") for h in self.fetched(ending))
 
     def add_file(self, name, content):
         self.files[f"/files/{name}"] = content
