@@ -30,9 +30,17 @@ def _unless(matcher: Json) -> Json:
     }
 
 
-def _forward(match: Json, rewrite: Json, port: int, **more: Json) -> Json:
-    forward = {"handler": "reverse_proxy", "upstreams": [{"dial": f"127.0.0.1:{port}"}], **more}
-    return {"match": [match], "handle": [{"handler": "rewrite", **rewrite}, forward]}
+def _to_port(port: int, **headers: Json) -> Json:
+    return {
+        "handler": "reverse_proxy",
+        "upstreams": [{"dial": f"127.0.0.1:{port}"}],
+        "headers": {**headers, "response": replies.CLOSE_AFTER_AN_ERROR},
+    }
+
+
+def _forward(match: Json, rewrite: Json, port: int, **headers: Json) -> Json:
+    handlers = [{"handler": "rewrite", **rewrite}, _to_port(port, **headers)]
+    return {"match": [match], "handle": handlers}
 
 
 def _engine_routes(engines: dict[str, int]) -> list[Json]:
@@ -48,11 +56,7 @@ def _engine_routes(engines: dict[str, int]) -> list[Json]:
 
 def _router_route(port: int) -> Json:
     # Caddy flushes streams as they come. With flush_interval it would not notice a client leave.
-    forward = {
-        "handler": "reverse_proxy",
-        "upstreams": [{"dial": f"127.0.0.1:{port}"}],
-        "load_balancing": {"try_duration": _ROUTER_WAIT},
-    }
+    forward = {**_to_port(port), "load_balancing": {"try_duration": _ROUTER_WAIT}}
     away = replies.unavailable("the router is down; try again")
     guarded = {"routes": [{"handle": [forward]}], "errors": {"routes": [{"handle": [away]}]}}
     return {
@@ -99,7 +103,7 @@ def _metrics_routes(params: GatewayParams, keys: list[str]) -> list[Json]:
                 {"path": [path], "method": ["GET"]},
                 {"uri": "/metrics?"},
                 port,
-                headers=keyless.get(path, {}),
+                **keyless.get(path, {}),
             )
             for path, port in sorted(params["metrics"].items())
         ),

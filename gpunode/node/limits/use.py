@@ -20,6 +20,7 @@ from gpunode.common import Json, files
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
 from gpunode.node.limits import connections
+from gpunode.node.serving import replies
 from gpunode.node.system import locks
 
 UNSEEN = "a proxy that does not count use"
@@ -37,6 +38,7 @@ def _detour(address: str, **more: object) -> Json:
         "handler": "reverse_proxy",
         "upstreams": [{"dial": address}],
         "transport": {"protocol": "http", "keep_alive": {"enabled": False}, "compression": False},
+        "headers": {"response": replies.CLOSE_AFTER_AN_ERROR},
         **more,
     }
 
@@ -63,7 +65,8 @@ def count_in(document: Json, port: int) -> None:
         {"path": ["/api/show", "/v1/messages/count_tokens"]},
     ]
     # With its Origin, a request would get the CORS headers from each of the three servers.
-    inwards = _detour(receiving, headers={"request": {"delete": ["Origin"]}})
+    inwards = _detour(receiving)
+    inwards["headers"]["request"] = {"delete": ["Origin"]}
     outer["routes"] = [*admitting, {"match": [{"not": only_asks}], "handle": [inwards]}, *others]
     dropped = {field: {"filter": "delete"} for field in ("request", "resp_headers")}
     logs = document.setdefault("logging", {}).setdefault("logs", {})

@@ -79,7 +79,8 @@ def _forward(dial: str, engine: loopback.Address, engine_key: str | None) -> lis
         # look like a client to the liveness monitor.
         "transport": {"protocol": "http", "keep_alive": {"enabled": False}},
     }
-    return [{"handler": "headers", "response": when_to_retry}, forward]
+    edits = (when_to_retry, replies.CLOSE_AFTER_AN_ERROR)
+    return [*({"handler": "headers", "response": edit} for edit in edits), forward]
 
 
 def configuration(

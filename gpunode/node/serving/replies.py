@@ -8,6 +8,9 @@ import re
 from gpunode.common import Json
 
 RETRY_AFTER = {"Retry-After": ["2"]}
+# An upstream may refuse a request before its body has come. In full duplex, Caddy would then take
+# the rest of that body for the connection's next request.
+CLOSE_AFTER_AN_ERROR: Json = {"require": {"status_code": [4, 5]}, "set": {"Connection": ["close"]}}
 
 
 def _fixed(status: int, document: Json, headers: dict[str, list[str]]) -> Json:

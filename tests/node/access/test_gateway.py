@@ -71,7 +71,9 @@ def it_tells_strangers_only_that_it_is_there(http):
 
 def it_leaves_the_key_to_the_router(http, rig, router):
     assert http.post(CHAT, json=question(), headers=rig.key("bob")).status_code == 200
-    assert http.post(CHAT, json=question()).json()["error"]["message"] == "no such key"
+    refusal = http.post(CHAT, json=question())
+    assert refusal.json()["error"]["message"] == "no such key"
+    assert refusal.headers["Connection"] == "close"  # the router has not read the body
     assert http.get("/_metrics/node", headers=rig.key("bob")).status_code == 401
     assert [path for path, *_ in router.requests] == [CHAT]
 

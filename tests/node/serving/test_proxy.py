@@ -66,6 +66,14 @@ def proxied(folder, keys=(KEY,), **options):
         engine.shutdown()
 
 
+@pytest.mark.parametrize("counts_use", [False, True])
+def test_no_request_follows_one_whose_body_an_engine_may_have_left_unread(tmp_path, counts_use):
+    with proxied(tmp_path, counts_use=counts_use) as (client, _):
+        for status, told in {200: None, 404: "close", 500: "close"}.items():
+            reply = client.post(f"/chat?{status}", headers=WITH_KEY)
+            assert (reply.status_code, reply.headers.get("Connection")) == (status, told)
+
+
 def test_a_key_is_taken_in_each_usual_form_and_goes_no_further(tmp_path):
     with proxied(tmp_path, described=["org/a.b{env.HOME}"]) as (client, _):
         good = [{"Authorization": f"{word} {KEY}"} for word in ("Bearer", "bearer", "BEARER")]
