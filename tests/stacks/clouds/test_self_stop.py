@@ -102,6 +102,7 @@ class OnOpenStack(Story):
         self.cloud.write_clouds(rig={"auth_type": "v3applicationcredential", "auth": auth})
         refused = self.configure().up(ok=False).text
         assert "billing resumes" in refused and "or write enforced_by: watch" in refused
+        eventually(self.console.is_parked, 400)  # the watchdog keeps its former limit
         return refused + self.configure(enforced_by="watch").up().text
 
     def park(self):
