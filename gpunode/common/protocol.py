@@ -368,6 +368,10 @@ class CommitArgs(PathArgs):
     mode: int
 
 
+class PutFilesArgs(PathArgs):
+    contents: dict[str, str]  # in base64, by the files' names in that folder
+
+
 Description = Union[FileDescription, FolderDescription, NoFile]
 
 DESCRIBE: Call[PathArgs, Description] = Call("describe")
@@ -375,3 +379,4 @@ IS_FOLDER: Call[PathArgs, bool] = Call("is_folder")
 READ_CHUNK: Call[ReadChunkArgs, str] = Call("read_chunk")
 WRITE_CHUNK: Call[WriteChunkArgs, None] = Call("write_chunk")
 COMMIT: Call[CommitArgs, None] = Call("commit")
+PUT_FILES: Call[PutFilesArgs, None] = Call("put_files")

@@ -1,6 +1,7 @@
 """What a plan depends on besides the stack file."""
 
 import contextlib
+import functools
 import urllib.parse
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 from gpunode.common.errors import GpunodeError
 from gpunode.common.models import ollama_names
 from gpunode.common.params.tools import Origin, ToolSettings, WrittenTool
+from gpunode.plan.uploads import Reader
 from gpunode.spec.engines import Engine, Model
 from gpunode.spec.mirror import Mirror
 from gpunode.spec.stack import Tool
@@ -33,6 +35,10 @@ class Environment:
     mirror: Mirror = field(default_factory=Mirror)
     past: Past = field(default_factory=Past, repr=False)
     file: Path | None = None  # the stack file, which shows how a value was written
+
+    @functools.cached_property
+    def uploads(self) -> Reader:
+        return Reader(self.folder)
 
     def _address(self, variable: str, default: str) -> str:
         url = (self.variables.get(variable) or default).strip().rstrip("/")

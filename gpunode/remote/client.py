@@ -25,7 +25,7 @@ def drain(
 
 
 class NodeFiles:
-    """A node's end of a file transfer. `gpunode.remote.copy.Side` describes the methods."""
+    """A node's end of a file transfer. `gpunode.remote.files.copy.Side` describes the methods."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -46,6 +46,9 @@ class NodeFiles:
 
     def commit(self, path: str, sha256: str, mode: int) -> None:
         protocol.COMMIT.send(self._session, {"path": path, "sha256": sha256, "mode": mode})
+
+    def put_files(self, path: str, contents: dict[str, str]) -> None:
+        protocol.PUT_FILES.send(self._session, {"path": path, "contents": contents})
 
 
 class NodeClient:

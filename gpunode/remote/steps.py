@@ -17,9 +17,11 @@ from gpunode.common.params.step import StepRequest
 from gpunode.common.protocol import RunEvent
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import Uploads
-from gpunode.remote import copy, pool, router_code
+from gpunode.remote import pool, router_code
+from gpunode.remote.client import NodeClient
 from gpunode.remote.errors import NodeError, NoLogin, Unreachable
 from gpunode.remote.examine import operator_micromamba
+from gpunode.remote.files import copy, uploads
 from gpunode.remote.ssh.link import Link
 from gpunode.state.login import Connection
 
@@ -66,6 +68,7 @@ def run(
     step = step | {"context": step["context"] | {"operator_micromamba": operator_micromamba()}}
     current = _Run(report)
     needed: list[str] = []
+    unsent: set[str] = set()  # so that a lost connection does not start the sending over
 
     def progress(text: str) -> None:
         report("progress", text)
@@ -73,11 +76,7 @@ def run(
     while True:
         node = pool.retry_ssh(lambda: pool.client(connection), connection, patience, progress)
         try:
-            for name in needed:
-                inbox = f"{connection.layout['root']}/state/inbox/{name}"
-                lock = _uploading.setdefault((node.session, inbox), threading.Lock())
-                with lock, _upload(step, name) as path:
-                    copy.copy_file(copy.here, path, node.files, inbox, progress)
+            _send(step, unsent, node, f"{connection.layout['root']}/state/inbox", progress)
             outcome = node.run(step, action, current.id, current.next_record, current.take)
         except Unreachable as error:
             current.losses += 1
@@ -99,7 +98,24 @@ def run(
             continue
         if outcome["needs"] == needed:
             raise NodeError(f"the node does not keep the upload {needed[0]}; check its disk")
-        needed, current = outcome["needs"], _Run(report)
+        needed, unsent, current = outcome["needs"], set(outcome["needs"]), _Run(report)
+
+
+def _send(
+    step: StepRequest,
+    unsent: set[str],
+    node: NodeClient,
+    inbox: str,
+    progress: Callable[[str], None],
+) -> None:
+    """Puts files in the node's inbox, and takes each out of `unsent` once it is there."""
+    if unsent and kinds.named(step["kind"]).uploads is Uploads.FILES:
+        uploads.send(step, unsent, node.files, inbox, progress)
+    for name in sorted(unsent):
+        lock = _uploading.setdefault((node.session, inbox, name), threading.Lock())
+        with lock, _upload(step, name) as path:
+            copy.copy_file(copy.here, path, node.files, f"{inbox}/{name}", progress)
+        unsent.remove(name)
 
 
 def _log_in_anew(connection: Connection, seconds: float, report: Report) -> None:
@@ -143,18 +159,6 @@ def _agents_program(step: StepRequest, machine: str) -> str:
     return str(binaries.program(binary, kinds.AGENT.context_of(step), machine))
 
 
-def _uploaded_file(step: StepRequest, name: str) -> str | None:
-    upload = kinds.CUSTOM.params_of(step).get("upload")
-    for inner, file in upload["files"].items() if upload else ():
-        if name == f"{step['name']}-{file['sha256']}":
-            path = str(Path(kinds.CUSTOM.context_of(step)["upload_from"]).expanduser() / inner)
-            found = copy.here.describe(path)
-            if found["type"] != "file" or found["sha256"] != file["sha256"]:
-                raise NodeError(f"{path} changed after the preview; run pulumi up again")
-            return path
-    return None
-
-
 @contextlib.contextmanager
 def _upload(step: StepRequest, name: str) -> Iterator[str]:
     """Yields the path of the file that the node asks for. The router's code is packed for it."""
@@ -170,9 +174,6 @@ def _local_file(step: StepRequest, name: str) -> str:
     """Finds the file that the node asks for. It gets only what this step was going to send."""
     if name == "micromamba" and (program := shutil.which(name)):
         return program
-    uploads = kinds.named(step["kind"]).uploads
-    if uploads is Uploads.PROGRAM:
+    if kinds.named(step["kind"]).uploads is Uploads.PROGRAM:
         return _agents_program(step, machine=name.split("-")[-1])
-    if uploads is Uploads.FILES and (path := _uploaded_file(step, name)):
-        return path
     raise NodeError(f"the node asks for {name}, which is no file of this step; run pulumi up again")

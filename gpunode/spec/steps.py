@@ -56,7 +56,7 @@ class Step(Section):
     python: Script | None = None
     """A script for the node's Python."""
     upload: Upload | None = None
-    """Files to copy."""
+    """Files to copy. A script in the same step runs after that, and again when they change."""
     check: Script | None = None
     """A script that succeeds when the step's work is there. It also runs in every preview."""
     remove: Script | None = None
@@ -72,12 +72,11 @@ class Step(Section):
     """Steps and engines that come first."""
 
     @model_validator(mode="after")
-    def _does_one_thing(self) -> Self:
-        actions = [key for key in ("run", "python", "upload") if getattr(self, key)]
-        if not actions:
+    def _has_work(self) -> Self:
+        if not (self.run or self.python or self.upload):
             raise ValueError("does nothing; add run, python or upload")
-        if len(actions) > 1:
-            raise ValueError(f"has both {actions[0]} and {actions[1]}; make two steps of it")
+        if self.run and self.python:
+            raise ValueError("has both run and python; make two steps of it")
         return self
 
 

@@ -45,9 +45,9 @@ def test_an_upload_is_the_same_without_the_files_modes(tmp_path, monkeypatch):
     assets.run("git", "init", "-q", tmp_path)
     assets.run("git", "add", *tracked, cwd=tmp_path / "files")
     upload = Upload.model_validate({"from": "files", "to": "/srv"})
-    here = uploads.describe(upload, tmp_path)
+    here = uploads.Reader(tmp_path).describe(upload)
     for name in tracked | others:  # as Python on Windows reports them
         (tmp_path / "files" / name).chmod(0o777 if name.endswith(".cmd") else 0o666)
-    assert uploads.describe(upload, tmp_path) != here
+    assert uploads.Reader(tmp_path).describe(upload) != here
     monkeypatch.setattr(uploads, "_IS_WINDOWS", True)
-    assert uploads.describe(upload, tmp_path) == here
+    assert uploads.Reader(tmp_path).describe(upload) == here

@@ -5,7 +5,8 @@ import pytest
 
 from gpunode.common.errors import GpunodeError
 from gpunode.node.rpc import transfer
-from gpunode.remote import copy, pool
+from gpunode.remote import pool
+from gpunode.remote.files import copy
 from gpunode.remote.errors import NodeError
 
 

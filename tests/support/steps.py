@@ -1,11 +1,15 @@
 """The user's steps, run by the node's own code in this process, in the order that Pulumi would."""
 
+import contextlib
+
 from gpunode.common import files
 from gpunode.node import steps
 from gpunode.node.job import runner, runs
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
+from gpunode.node.rpc import transfer
 from gpunode.plan.steps import outlines
+from gpunode.remote.files import uploads
 from tests.support.plans import plan
 
 
@@ -17,6 +21,7 @@ class Node:
         monkeypatch.setenv("HOME", str(self.home))
         self.layout = Layout("user", folder / "root", folder / "models")
         self.state, self.wanted, self.planned, self.warnings = {}, {}, {}, []
+        self.sent = []  # the names of all that the node has asked for
 
     def configure(self, written):
         node = plan({"g": {"machine": "local", "steps": written}}, self.project).nodes[0]
@@ -37,12 +42,10 @@ class Node:
             self.warnings += [text] * (stream == "warning")
 
         outcome = runner._outcome(stored, step, action, stored.job(step, sink))
-        if "needs" in outcome:
-            self.layout.inbox.mkdir(parents=True, exist_ok=True)
-            for name, file in step["params"]["upload"]["files"].items():
-                source = self.project / step["context"]["upload_from"] / name
-                sent = self.layout.inbox / f"{step['name']}-{file['sha256']}"
-                sent.write_bytes(source.read_bytes())
+        while unsent := set(outcome.get("needs", ())):
+            self.sent += unsent
+            with contextlib.chdir(self.project):
+                uploads.send(step, unsent, transfer, str(self.layout.inbox), lambda text: None)
             outcome = runner._outcome(stored, step, action, stored.job(step, sink))
         return outcome.get("error")
 

@@ -12,14 +12,18 @@ class UploadedFile(TypedDict):
     mode: str  # in octal
 
 
+Listing = dict[str, UploadedFile]  # by the files' paths below `to`
+
+
 class Upload(TypedDict, total=False):
     to: str
-    files: dict[str, UploadedFile]  # by their paths below `to`
+    digest: str  # of its `Listing`
+    count: int  # of its files
     mode: str  # set if the user wrote one
 
 
 class CustomParams(TypedDict, total=False):
-    """Exactly one of `run`, `python` and `upload` is set."""
+    """It has a script, which is `run` or `python`, or an `upload`, or both."""
 
     run: str
     python: str

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from gpunode.common.errors import GpunodeError
 from gpunode.control.state import State
-from gpunode.remote import copy, pool
+from gpunode.remote import pool
+from gpunode.remote.files import copy
 
 
 class Place(NamedTuple):

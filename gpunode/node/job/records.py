@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict, cast
 
-from gpunode.common import files
+from gpunode.common import files, listings
 from gpunode.common.host import LayoutRecord
 from gpunode.common.params.step import StepRecord, StepRequest
 from gpunode.common.protocol import RESTART, RESUMED, RunOutcome
@@ -54,6 +54,13 @@ def request_fingerprint(step: StepRequest) -> str:
     secrets.pop("urls", None)
     secrets.pop("cloud_keys", None)
     return files.fingerprint([step["kind"], step["revision"], step["params"], secrets])
+
+
+def is_recorded(step: StepRequest, record: StepRecord) -> bool:
+    """Says whether the record is of a run with these settings, whichever release wrote it."""
+    if listings.upgraded(record["params"]) == step["params"]:
+        step = {**step, "params": record["params"]}
+    return record["fingerprint"] == request_fingerprint(step)
 
 
 class StepFiles:
@@ -101,6 +108,8 @@ class StepFiles:
         memory: Mapping[str, object] | None = None,
     ) -> None:
         """Records the step. With a `fingerprint` it also records that the step has succeeded."""
+        context = step["context"].copy()
+        context.pop("planned", None)  # it is for one run, and grows with the number of steps
         record: StepRecord = {
             "format": FORMAT,
             "first_run": self.read().get("first_run", time.time()),
@@ -108,7 +117,7 @@ class StepFiles:
             "kind": step["kind"],
             "revision": step["revision"],
             "params": step["params"],
-            "context": step["context"],
+            "context": context,
         }
         if fingerprint is not None:
             record |= {"fingerprint": fingerprint, "result": result or {}, "memory": memory or {}}

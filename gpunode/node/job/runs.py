@@ -12,7 +12,13 @@ from gpunode.common.protocol import RESTART, RunEvent, RunOutcome
 from gpunode.node import steps
 from gpunode.node.job import spawner
 from gpunode.node.job.journal import JournalReader
-from gpunode.node.job.records import RunnerRequest, StepFiles, read_run, request_fingerprint
+from gpunode.node.job.records import (
+    RunnerRequest,
+    StepFiles,
+    is_recorded,
+    read_run,
+    request_fingerprint,
+)
 from gpunode.node.system import locks, reach
 
 Emit = Callable[[RunEvent], None]
@@ -47,7 +53,7 @@ def check(stored: StepFiles, step: StepRequest) -> list[str]:
     reach.use_proxy(todays["context"]["mirror"])
     if not job.record:
         return ["it has not run on this machine"]
-    if job.record["fingerprint"] != request_fingerprint(step):
+    if not is_recorded(step, job.record):
         return ["the node holds other settings"]
     drift = [job.mask(text) for text in steps.code_of(step["kind"]).check(job)]
     # As after a bad change was taken back: one more run clears the failure from `status`.

@@ -269,3 +269,8 @@ def _write_chunk(args: protocol.WriteChunkArgs) -> None:
 @_answers(protocol.COMMIT)
 def _commit(args: protocol.CommitArgs) -> None:
     transfer.commit(args["path"], args["sha256"], args["mode"])
+
+
+@_answers(protocol.PUT_FILES)
+def _put_files(args: protocol.PutFilesArgs) -> None:
+    transfer.put_files(args["path"], args["contents"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import tempfile
 from pathlib import Path
 
 from gpunode.common import files
@@ -79,3 +80,13 @@ def commit(path: str, sha256: str, mode: int) -> None:
         mode = files.give(partial, (status.st_uid, status.st_gid), mode)
     partial.chmod(mode)
     os.replace(partial, target)
+
+
+def put_files(path: str, contents: dict[str, str]) -> None:
+    """Puts small files in a folder of ours, each one whole. Their reader verifies them."""
+    (folder := _place(path)).mkdir(parents=True, exist_ok=True)
+    for name, data in contents.items():
+        descriptor, partial = tempfile.mkstemp(dir=folder, prefix=".gpunode-")
+        with open(descriptor, "wb") as file:
+            file.write(base64.b64decode(data))
+        os.replace(partial, folder / name)

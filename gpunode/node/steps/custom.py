@@ -1,20 +1,20 @@
-"""Carries out one of the user's own steps: `run`, `python` or `upload`."""
+"""Carries out one of the user's own steps: an `upload`, a script, or one after the other."""
 
 from __future__ import annotations
 
 import os
 import pwd
-import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpunode.common import files, outlines
-from gpunode.common.params.custom import CustomContext, CustomParams, CustomSecrets
+from gpunode.common.params.custom import CustomContext, CustomParams, CustomSecrets, Listing
 from gpunode.common.params.step import Nothing
-from gpunode.common.step_errors import NeedsFiles, StepError
-from gpunode.node.job import handover
+from gpunode.common.step_errors import StepError
+from gpunode.node.job import handover, inbox
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Finished, Job, strict_shell
 from gpunode.node.layout import login_account
@@ -24,6 +24,8 @@ CustomJob = Job[CustomParams, CustomContext, CustomSecrets]
 
 
 _CHECK_SECONDS = 60
+_WRITERS = 8  # each file waits for the disk, which can flush several at once
+_AT_ONCE = 500  # files that are handed to the writers, so that their queue stays small
 _Script = Literal["run", "python", "check", "remove"]
 
 
@@ -71,11 +73,14 @@ def _mode(planned: int, original: int) -> int:
     return (original | runs) & (0o7777 if planned & 0o044 else 0o700)
 
 
-def _uploads(job: CustomJob) -> dict[Path, _File]:
-    if not (upload := job.params.get("upload")):
-        return {}
+def _digest(job: CustomJob) -> str | None:
+    return job.params.get("upload", {}).get("digest")
+
+
+def _uploads(job: CustomJob, listing: Listing) -> dict[Path, _File]:
+    upload = job.params["upload"]
     target = placed_files.place(job.layout, upload["to"], job.params.get("sudo", False))
-    described = {target / name: file for name, file in upload["files"].items()}
+    described = {target / name: file for name, file in listing.items()}
     found, usual = {}, _owner(_account(job))
     for path, original in placed_files.originals(job.layout, described).items():
         mode = int(described[path]["mode"], 8)
@@ -103,39 +108,50 @@ def _check_fails(job: CustomJob) -> bool:
     return _has(job, "check") and _execute(job, "check", _CHECK_SECONDS).status != 0
 
 
+def _changed_files(job: CustomJob) -> list[str]:
+    if not (digest := _digest(job)):
+        return []
+    if (listing := inbox.known_listing(job, digest)) is None:
+        return ["the list of its files is missing"]
+    changed = [f"{path} is missing or was changed" for path in _differing(_uploads(job, listing))]
+    return placed_files.abridged(changed, "are missing or were changed")
+
+
 def check(job: CustomJob) -> list[str]:
-    drift = [f"{path} is missing or was changed" for path in _differing(_uploads(job))]
+    drift = _changed_files(job)
     if _check_fails(job):
         drift.append("its check fails")
     return drift
 
 
-def apply(job: CustomJob) -> Nothing:
+def _action(job: CustomJob) -> str:
+    """Returns a fingerprint of all that makes the step's script run again."""
     params = job.params
-    action = files.fingerprint(
-        [
-            job.secrets,
-            params.get("run"),
-            params.get("python"),
-            params.get("env"),
-            params.get("sudo"),
-        ]
-    )
-    done = handover.own(job)
+    scripts = [params.get("run"), params.get("python")]
+    uploaded = [params["upload"]] if any(scripts) and _digest(job) else []
+    settings = [params.get("env"), params.get("sudo")]
+    return files.fingerprint([job.secrets, *scripts, *settings, *uploaded])
+
+
+def apply(job: CustomJob) -> Nothing:
+    action, done = _action(job), handover.own(job)
     has_acted = any(entry["acted"] for entry in done)
-    if params.get("upload"):
-        has_acted |= _upload(job)
+    script: _Script = "run" if job.params.get("run") else "python"
+    has_written = _upload(job)
+    if not job.params.get(script):
+        has_acted |= has_written
     elif _must_run(job, action, [entry["action"] for entry in done if entry.get("action")]):
-        status, tail = _execute(job, "run" if _has(job, "run") else "python")
+        status, tail = _execute(job, script)
         if status:
             raise StepError(
                 f"its script ended with status {status}; mend it and run pulumi up", tail
             )
         has_acted = True
-    placed_files.release(job, kept=_uploads(job))
+    if not _digest(job):
+        placed_files.release(job)  # it may have had an upload before
     if _check_fails(job):
         raise StepError("its check still fails after it ran; make the two agree")
-    entry = handover.entry_for(outlines.of_custom_step(params))
+    entry = handover.entry_for(outlines.of_custom_step(job.params))
     handover.settle(job, entry | {"action": action, "acted": has_acted})
     return {}
 
@@ -148,23 +164,31 @@ def _must_run(job: CustomJob, action: str, earlier: list[str]) -> bool:
     return not earlier or job.context.get("again", False)
 
 
+def _write(job: CustomJob, wanted: dict[Path, _File]) -> None:
+    def write(path: Path) -> None:
+        with files.replacing(path, wanted[path].mode, wanted[path].owner) as new:
+            inbox.copy(job, wanted[path].sha256, new)
+
+    for text in placed_files.abridged([f"writing {path}" for path in wanted], "are being written"):
+        job.note(text)
+    paths = list(wanted)
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        for start in range(0, len(paths), _AT_ONCE):
+            list(pool.map(write, paths[start : start + _AT_ONCE]))
+            job.progress(f"wrote {min(start + _AT_ONCE, len(paths)):,} of {len(paths):,} files")
+
+
 def _upload(job: CustomJob) -> bool:
     """Puts the uploaded files in place, and returns whether any had to be written."""
-    differing = _differing(uploads := _uploads(job))
+    if not (digest := _digest(job)):
+        return False
+    differing = _differing(uploads := _uploads(job, inbox.listing(job, digest)))
     sums = {path: file.sha256 for path, file in differing.items()}
-    sources = {path: job.layout.inbox / f"{job.name}-{digest}" for path, digest in sums.items()}
-    if missing := {source.name for source in sources.values() if not source.exists()}:
-        raise NeedsFiles(sorted(missing))
+    inbox.demand(job, sums.values())
     with placed_files.writing(job, sums, uploads, _owner(_account(job))):
-        for path, file in differing.items():
-            job.note(f"writing {path}")
-            with (
-                files.replacing(path, file.mode, file.owner) as new,
-                sources[path].open("rb") as sent,
-            ):
-                shutil.copyfileobj(sent, new)
-    for used in set(sources.values()):
-        used.unlink()
+        _write(job, differing)
+    inbox.clear(job)
+    placed_files.release(job, kept=uploads)
     return bool(differing)
 
 
@@ -181,6 +205,11 @@ def remove(job: CustomJob) -> None:
                 )
     handover.settle(job, None)
     placed_files.release(job)
+    inbox.clear(job)
 
 
-CODE = StepCode(check, apply, remove)
+def _forget_lists(job: CustomJob) -> None:
+    inbox.forget_lists(job, but=_digest(job))
+
+
+CODE = StepCode(check, apply, remove, after_saving=_forget_lists)

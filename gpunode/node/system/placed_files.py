@@ -6,6 +6,8 @@ All is written down before it is done, so a run may be killed at any point and l
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 import os
 import pwd
 import shutil
@@ -24,6 +26,7 @@ from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout, login_account
 
 FORMAT = 1
+_NAMED = 10  # files in one report, which may enter the state
 
 
 class Original(TypedDict, total=False):
@@ -59,6 +62,27 @@ class _Writer(TypedDict, total=False):
     files: dict[str, AgentFile]
 
 
+class _Report:
+    """Gathers what is to be said of single files, since there may be thousands."""
+
+    def __init__(self) -> None:
+        self.put_back: list[str] = []
+        self.edited: list[str] = []
+        self.set_beside: list[str] = []
+
+    @contextlib.contextmanager
+    def shown(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for text in abridged(self.put_back, "were put back"):
+                job.note(text)
+            stay = "were changed on the node, so they stay"
+            beside = f"{stay}; each former file is beside it, as .NAME.before-gpunode"
+            for text in (*abridged(self.edited, stay), *abridged(self.set_beside, beside)):
+                job.warn(text)
+
+
 def _has_original(entry: _Entry) -> bool:
     return entry.get("original") is not None
 
@@ -76,6 +100,25 @@ def place(layout: Layout, written: str, sudo: bool) -> Path:
 def _key(path: Path) -> str:
     """Returns one name for all ways to write a path. A link at its very end is not followed."""
     return os.path.join(os.path.realpath(path.parent), path.name)
+
+
+def _keys(paths: Iterable[Path]) -> dict[Path, str]:
+    """Returns the `_key` of each path, and follows each folder's links only once."""
+    real = functools.cache(os.path.realpath)
+    return {path: os.path.join(real(os.path.dirname(path)), path.name) for path in paths}
+
+
+def _above(keys: Iterable[str]) -> set[str]:
+    """Returns all folders in which these files lie, at any depth."""
+    folders = map(Path, {os.path.dirname(key) for key in keys})
+    return {str(place) for folder in folders for place in (folder, *folder.parents)}
+
+
+def abridged(texts: list[str], predicate: str) -> list[str]:
+    """Returns the first few texts about files, in valid Unicode, and counts the others."""
+    shown = texts if len(texts) <= _NAMED + 1 else texts[:_NAMED]
+    rest = [f"{len(texts) - _NAMED:,} more files {predicate}"] if shown is not texts else []
+    return [text.encode(errors="replace").decode() for text in shown] + rest
 
 
 def _copy_of(layout: Layout, key: str) -> Path:
@@ -104,15 +147,20 @@ def _from_records(layout: Layout) -> _Placed:
     return {"format": FORMAT, "files": entries, "folders": folders}
 
 
+def _stored(layout: Layout) -> _Placed:
+    return cast(_Placed, files.read_json(layout.state / "placed.json"))
+
+
 def _read(layout: Layout) -> _Placed:
-    return cast(_Placed, files.read_json(layout.state / "placed.json")) or _from_records(layout)
+    return _stored(layout) or _from_records(layout)
 
 
 @contextlib.contextmanager
 def _changing(job: Job) -> Iterator[_Placed]:
     with job.exclusively("placed"):
         yield (placed := _read(job.layout))
-        files.write_json(job.layout.state / "placed.json", placed)
+        # Without indentation, which makes Python's encoder several times slower.
+        files.write(job.layout.state / "placed.json", json.dumps(placed), 0o600)
         needed = {_copy_of(job.layout, k) for k, e in placed["files"].items() if _has_original(e)}
         for copy in set(files.children(job.layout.state / "originals")) - needed:
             copy.unlink()
@@ -130,10 +178,8 @@ def originals(layout: Layout, paths: Iterable[Path]) -> dict[Path, Original]:
     """Describes the user's file that is or was at each path, if there is one."""
     entries = _read(layout)["files"]
     return {
-        path: entries[key].get("original", {})
-        if (key := _key(path)) in entries
-        else _described(path)
-        for path in paths
+        path: entries[key].get("original", {}) if key in entries else _described(path)
+        for path, key in _keys(paths).items()
     }
 
 
@@ -201,8 +247,9 @@ def writing(
 
     The step also claims the files in `unchanged`, which are right already.
     """
-    keys = {_key(path): digest for path, digest in sums.items()}
-    with _changing(job) as placed:
+    key_of, report = _keys({*sums, *unchanged}), _Report()
+    keys, claimed = {key_of[path]: digest for path, digest in sums.items()}, set(key_of.values())
+    with report.shown(job), _changing(job) as placed:
         entries = placed["files"]
         for key, digest in keys.items():
             entry = entries.get(key, {"steps": [], "sha256": []})
@@ -210,34 +257,37 @@ def writing(
             ours = [content] if content is not None and content in entry["sha256"] else []
             if not ours and not entry.get("is_written"):
                 if _has_original(entry):
-                    _give_back(job, Path(key), entry, spares_edits=True)
+                    _give_back(job, Path(key), entry, report, spares_edits=True)
                 entry = {"steps": entry["steps"], **_keep_original(job, Path(key))}
             entries[key] = entry | {"sha256": [*ours, digest]}
-        for key in {*keys, *map(_key, unchanged)} & entries.keys():
+        for key in claimed & entries.keys():
             entries[key]["steps"] = sorted({*entries[key]["steps"], job.name})
-        new = {p for key in keys for p in Path(key).parents if not p.exists()}
+        new = {folder for folder in map(Path, _above(keys)) if not folder.exists()}
         placed["folders"] = sorted({*placed["folders"], *map(str, new)})
     _make_folders(new, folders_owner)
     yield
     with _changing(job) as placed:
-        for key in {*keys, *map(_key, unchanged)} & placed["files"].keys():
+        for key in claimed & placed["files"].keys():
             placed["files"][key]["is_written"] = True
 
 
-def _expected(job: Job) -> list[tuple[Path, str]]:
-    """Returns where each other planned step will write for the first time, with its name."""
-    found = []
+def _expected(job: Job) -> dict[str, set[str]]:
+    """Returns where other planned steps will write for the first time, with their names."""
+    found: dict[str, set[str]] = {}
     for name, outline in handover.planned(job).items():
+        if name == job.name or not outline.get("places"):
+            continue
         params = cast(_Writer, StepFiles(job.layout, name).last_success().get("params", {}))
         known = [params.get("upload", {}).get("to"), *params.get("files", ())]
-        for written in outline.get("places", ()) if name != job.name else ():
+        for written in outline["places"]:
             if written not in known:
                 path = place(job.layout, written, outline.get("sudo", False))
-                found += [(Path(_key(path)), name), (path.resolve(), name)]
+                for where in (Path(_key(path)), path.resolve()):
+                    found.setdefault(str(where), set()).add(name)
     return found
 
 
-def _give_back(job: Job, path: Path, entry: _Entry, spares_edits: bool) -> None:
+def _give_back(job: Job, path: Path, entry: _Entry, report: _Report, spares_edits: bool) -> None:
     copy, content = _copy_of(job.layout, str(path)), _content(path)
     is_ours = content in entry["sha256"] or not os.path.lexists(path)
     is_written = entry.get("is_written")  # else what is there may never have been ours
@@ -245,16 +295,41 @@ def _give_back(job: Job, path: Path, entry: _Entry, spares_edits: bool) -> None:
         if is_ours or (is_written and not spares_edits and not path.is_dir()):
             path.unlink(missing_ok=True)
         elif is_written:
-            job.warn(f"{path} was changed on the node, so it stays")
+            report.edited.append(f"{path} was changed on the node, so it stays")
     elif is_ours:
-        job.note(f"putting back the former {path}")
+        report.put_back.append(f"putting back the former {path}")
         _duplicate(copy, path)
     elif content != _content(copy):
         beside = path.with_name(f".{path.name}.before-gpunode")
         while os.path.lexists(beside) and _content(beside) != _content(copy):
             beside = beside.with_name(f"{beside.name}~")
         _duplicate(copy, beside)
-        job.warn(f"{path} was changed on the node, so it stays; the former file is {beside}")
+        report.set_beside.append(
+            f"{path} was changed on the node, so it stays; the former file is {beside}"
+        )
+
+
+def _leaving(job: Job, placed: _Placed, kept: set[str]) -> list[str]:
+    return [k for k, e in placed["files"].items() if job.name in e["steps"] and k not in kept]
+
+
+def _heirs(job: Job, entries: dict[str, _Entry], leaving: list[str]) -> dict[str, set[str]]:
+    """Returns the other steps that want each file, or that will once they have run."""
+    expected, plan = _expected(job) if leaving else {}, handover.planned(job)
+
+    @functools.cache
+    def expected_at(path: str) -> set[str]:
+        folder = os.path.dirname(path)
+        return expected.get(path, set()) | (expected_at(folder) if folder != path else set())
+
+    for heir in {name for key in leaving for name in expected_at(key)}:
+        # Removing a user's step that has no parameters only lets go of its files.
+        step = StepFiles(job.layout, job.name).recorded_request()
+        handover.announce(job.layout, heir, step | {"kind": "custom", "params": {}})
+    # A step that failed and left the stack file is never asked to let go.
+    sharing = {name for key in leaving for name in entries[key]["steps"]} - {job.name}
+    staying = {name for name in sharing if name in plan or handover.has_succeeded(job.layout, name)}
+    return {key: expected_at(key) | staying.intersection(entries[key]["steps"]) for key in leaving}
 
 
 def release(job: Job, kept: Iterable[Path] = (), spares_edits: bool = True) -> None:
@@ -262,26 +337,17 @@ def release(job: Job, kept: Iterable[Path] = (), spares_edits: bool = True) -> N
 
     A file that no step wants any more is deleted, or gets its original back.
     """
-    keys, plan = set(map(_key, kept)), handover.planned(job)
-    with _changing(job) as placed:
+    keys, report = set(_keys(kept).values()), _Report()
+    with job.exclusively("placed"):
+        if (stored := _stored(job.layout)) and not _leaving(job, stored, keys):
+            return  # most steps have no files, and need not write out those of the others
+    with report.shown(job), _changing(job) as placed:
         entries = placed["files"]
-        leaving = [
-            k for k, entry in entries.items() if job.name in entry["steps"] and k not in keys
-        ]
-        expected = _expected(job) if leaving else []
-        for key in leaving:
-            heirs = {name for where, name in expected if Path(key).is_relative_to(where)}
-            for heir in heirs:
-                # Removing a user's step that has no parameters only lets go of its files.
-                step = StepFiles(job.layout, job.name).recorded_request()
-                handover.announce(job.layout, heir, step | {"kind": "custom", "params": {}})
-            # A step that failed and left the stack file is never asked to let go.
-            others = set(entries[key]["steps"]) - {job.name}
-            heirs |= {n for n in others if n in plan or handover.has_succeeded(job.layout, n)}
+        for key, heirs in _heirs(job, entries, _leaving(job, placed, keys)).items():
             if heirs:
                 entries[key]["steps"] = sorted(heirs)
             else:
-                _give_back(job, Path(key), entries.pop(key), spares_edits)
-        needed = {str(parent) for key in {*entries, *keys} for parent in Path(key).parents}
+                _give_back(job, Path(key), entries.pop(key), report, spares_edits)
+        needed = _above({*entries, *keys})
         files.remove_if_empty(*map(Path, sorted(set(placed["folders"]) - needed, reverse=True)))
         placed["folders"] = sorted(set(placed["folders"]) & needed)

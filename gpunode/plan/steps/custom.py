@@ -68,11 +68,9 @@ def steps(
         if step.upload:
             context["upload_from"] = step.upload.source
             try:
-                params["upload"] = uploads.describe(step.upload, environment.folder)
-            except OSError as error:
-                problems.add(
-                    [*path, "upload", "from"], f"{error.filename}: {error.strerror}; correct it"
-                )
+                params["upload"] = environment.uploads.describe(step.upload)
+            except uploads.Unusable as error:
+                problems.add([*path, "upload", "from"], str(error))
         secrets = {
             variable: secret_named(secret, stack, [*path, "secrets", variable], problems)
             for variable, secret in step.secrets.items()

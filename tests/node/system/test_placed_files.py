@@ -7,7 +7,7 @@ import os
 import pytest
 
 from gpunode.node.steps import volume
-from gpunode.remote import copy
+from gpunode.remote.files import copy
 from tests.support.steps import Node
 
 OWNER = (4321, 4322) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
