@@ -183,6 +183,11 @@ class Downloads(http.server.ThreadingHTTPServer):
         """The headers of each request for a file."""
         return [h for verb, path, h in self.requests if verb == "GET" and path.endswith(ending)]
 
+    def ranges(self, ending):
+        """The first and last byte of each bounded range of a file that was asked for."""
+        asked = (re.fullmatch(r"bytes=(\d+)-(\d+)", h["Range"] or "") for h in self.fetched(ending))
+        return [(int(found[1]), int(found[2])) for found in asked if found]
+
     def times_fetched(self, ending):
         """How often a file's download began, however many ranges it took."""
         return sum((h["Range"] or "bytes=0-").startswith("bytes=0-") for h in self.fetched(ending))

@@ -104,7 +104,7 @@ def all_is_back_after_a_power_cut(stack, rental, downloads):
     assert guest.run("cat /proc/sys/kernel/random/boot_id") != boot
     eventually(lambda: "Paris" in rental.ask()[1], SLOW_SECONDS)
     assert rental.volume_holds_the_models()
-    assert len(downloads.fetched("/cdn/test/smol/smol-Q8_0.gguf")) == 1
+    assert downloads.times_fetched("/cdn/test/smol/smol-Q8_0.gguf") == 1
     assert stack.preview().changes == {}
     assert guest.run("ip route show default; systemctl --failed --no-legend") == ""
 

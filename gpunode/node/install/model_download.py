@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from gpunode.common.models import hub
@@ -19,7 +19,7 @@ from gpunode.common.step_errors import StepError
 from gpunode.node.install import download
 from gpunode.node.job.context import Job
 
-_PARALLEL_FILES = 4
+_PARALLEL_FILES = 4  # they share the node's budget of connections
 
 
 class _Absent(StepError):
@@ -63,14 +63,14 @@ def fetch_model(
     folder: Path,
     form: FileFormat,
     validate: Callable[[str], None] | None = None,
-) -> dict[str, str | None]:
-    """Downloads a model into `folder`, and returns its files, each with any known SHA-256.
+) -> dict[str, str]:
+    """Downloads a model into `folder`, and returns its files, each with its SHA-256.
 
     The main file comes first. `validate` may refuse it by its name, before anything is downloaded.
     """
     if commit is None:
-        download.fetch(job, model["url"], folder / "model.gguf", model["sha256"])
-        return {"model.gguf": model["sha256"]}
+        target = folder / "model.gguf"
+        return {target.name: download.fetch(job, model["url"], target, model["sha256"])}
     repository = repository_of(job, model)
     listing = {name: hub.sha256_of(entry) for name, entry in repository.listing(commit).items()}
     checksum: str | None = model.get("sha256")
@@ -88,16 +88,18 @@ def fetch_model(
     digests = {name: listing[name] for name in names}
     digests[names[0]] = checksum or digests[names[0]]
 
-    def fetch(name: str) -> None:
+    def fetch(name: str) -> str:
         url = repository.url(commit, name)
         try:
-            download.fetch(job, url, folder / name, digests[name], _token(job))
+            return download.fetch(job, url, folder / name, digests[name], _token(job))
         except download.HttpRefusal as error:
             raise _refusal(model, error) from None
 
     pool = ThreadPoolExecutor(_PARALLEL_FILES)
     try:
-        list(pool.map(fetch, names))
+        fetches = {name: pool.submit(fetch, name) for name in names}
+        for ended in as_completed(fetches.values()):
+            ended.result()  # a failure does not wait for the files before it
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    return digests
+    return {name: fetched.result() for name, fetched in fetches.items()}

@@ -29,7 +29,7 @@ def test_a_download_goes_on_from_what_is_there(tmp_path, job, downloads, left_ov
     (tmp_path / "a.part").write_bytes(left_over)
     download.fetch(job, file["url"], tmp_path / "a", file["sha256"])
     assert (tmp_path / "a").read_bytes() == CONTENT
-    assert downloads.fetched("/a")[0]["Range"] == f"bytes={len(left_over)}-"
+    assert downloads.fetched("/a")[0]["Range"].startswith(f"bytes={len(left_over)}-")
 
 
 def test_a_wrong_checksum_leaves_no_file(tmp_path, job, downloads):

@@ -43,7 +43,7 @@ def answering_node(stack, downloads):
     outputs = stack.outputs()
     with stack.tunnel():
         assert "Paris" in answer(outputs.endpoint().url, outputs.api_key(), "smol")
-    assert len(downloads.fetched("/cdn/test/smol/smol-Q8_0.gguf")) == 1
+    assert downloads.times_fetched("/cdn/test/smol/smol-Q8_0.gguf") == 1
     return node(stack)
 
 

@@ -144,7 +144,7 @@ def test_a_volume_outlives_its_machines_and_spares_the_download(stack, clouds, d
     assert sorted(cloud.leftovers()) == sorted([volume["name"], volume["environment"]["name"]])
     adopted = stack.up().text
     assert "adopting gpunode-" in adopted and "smol answers" in adopted
-    assert len(downloads.fetched("/cdn/test/smol/smol-Q8_0.gguf")) == 1
+    assert downloads.times_fetched("/cdn/test/smol/smol-Q8_0.gguf") == 1
 
     stack.destroy()
     with cloud.disk_file(volume).open("r+b") as disk:

@@ -82,7 +82,7 @@ def test_llamacpp_serves_several_models_and_deletes_a_dropped_one(stack, downloa
     assert [path.name for path in stack.local("dev-0").rglob("*.gguf")] == ["smol-Q8_0.gguf"]
     stack.destroy()
     stack.up()
-    assert len(downloads.fetched("/cdn/test/smol/smol-Q8_0.gguf")) == 1
+    assert downloads.times_fetched("/cdn/test/smol/smol-Q8_0.gguf") == 1
 
 
 def test_a_download_resumes_in_the_next_up(stack, downloads):
@@ -93,7 +93,7 @@ def test_a_download_resumes_in_the_next_up(stack, downloads):
     downloads.cuts.clear()
     downloads.requests.clear()
     stack.up()
-    assert [headers["Range"] for headers in downloads.fetched(path)] == ["bytes=50000000-"]
+    assert min(first for first, _ in downloads.ranges(path)) == 50_000_000
 
 
 @pytest.mark.parametrize("engine", ["ollama", "llamacpp"])
