@@ -16,7 +16,9 @@ from gpunode.plan.renting import allowed_sources, refuse_clashes
 from gpunode.plan.router import clients, placement, pools
 from gpunode.plan.steps import access, kinds
 from gpunode.plan.steps.concealing import concealed
+from gpunode.plan.steps.custom import refuse_too_many
 from gpunode.plan.steps.serving import hf_token
+from gpunode.spec.loading import config_size
 from gpunode.spec.loading.load import cloud_keys, read_stack
 from gpunode.spec.loading.namespaces import refuse_strays
 from gpunode.spec.loading.numerals import refuse_changed_text
@@ -116,6 +118,7 @@ def plan_fleet(
     `with_router=False` is for nodes outside the Fleet, which the stack's router does not know.
     """
     problems = Problems()
+    config_size.check(config, problems)
     stack = read_stack(config, secret_keys, problems)
     if not with_router:
         stack = stack.model_copy(update={"router": None})
@@ -127,6 +130,7 @@ def plan_fleet(
     if len(drafts) > MOST_NODES:
         problems.add(["groups"], f"has {len(drafts)} nodes; split it into stacks of {MOST_NODES}")
         problems.raise_if_any()
+    refuse_too_many(drafts, problems)
     is_whole = not problems.has_errors
     placement.place(stack, drafts, problems)
     if with_router:

@@ -10,6 +10,7 @@ from gpunode.common.errors import suggestion
 from gpunode.spec.base import Section, is_blank
 from gpunode.spec.machines import provider_named
 from gpunode.spec.providers import registry
+from gpunode.spec.sizes import MOST_CLIENTS, at_most
 from gpunode.spec.values import (
     Duration,
     Line,
@@ -103,6 +104,9 @@ def _by_name(value: Any) -> Any:
 Clients = Annotated[
     dict[ClientName, Client],
     Field(min_length=1),
+    at_most(
+        MOST_CLIENTS, "clients", "let a team share one, or put a gateway such as LiteLLM in front"
+    ),
     BeforeValidator(
         _by_name, json_schema_input_type=dict[ClientName, Client | None] | list[ClientName] | str
     ),

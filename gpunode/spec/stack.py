@@ -25,7 +25,7 @@ from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import Price, Volume
 from gpunode.spec.router import Client, Clients, RouterEntry
 from gpunode.spec.scaling.scale import ScaleEntry
-from gpunode.spec.steps import StepEntry
+from gpunode.spec.steps import Steps
 from gpunode.spec.values import (
     Duration,
     Environment,
@@ -202,7 +202,7 @@ class Group(Section):
     """Serves the node's and the engines' [metrics](metrics.md)."""
     agents: dict[Name, Agent] = {}
     """Services that join each node to a control plane of yours."""
-    steps: dict[Name, StepEntry] = {}
+    steps: Steps = {}
     """Steps of your own."""
     vars: Environment = {}
     """Environment variables for all of your steps, and values for agents' templates."""

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpunode.spec.base import Section
+from gpunode.spec.sizes import MOST_STEPS, at_most, short_enough
 from gpunode.spec.values import (
     Environment,
     Line,
@@ -16,6 +17,8 @@ from gpunode.spec.values import (
     also_written_as,
     by_commas,
 )
+
+StepScript = Annotated[Script, AfterValidator(short_enough)]
 
 
 class Upload(Section):
@@ -51,15 +54,15 @@ class Step(Section):
 
     SHORT_FOR = "run"
 
-    run: Script | None = None
+    run: StepScript | None = None
     """A script for bash, which stops at the first command that fails."""
-    python: Script | None = None
+    python: StepScript | None = None
     """A script for the node's Python."""
     upload: Upload | None = None
     """Files to copy. A script in the same step runs after that, and again when they change."""
-    check: Script | None = None
+    check: StepScript | None = None
     """A script that succeeds when the step's work is there. It also runs in every preview."""
-    remove: Script | None = None
+    remove: StepScript | None = None
     """A script that undoes the step when it leaves the stack."""
     sudo: bool = False
     """Run as root."""
@@ -81,3 +84,9 @@ class Step(Section):
 
 
 StepEntry = Annotated[Step, also_written_as(Step | str)]
+Steps = Annotated[
+    dict[Name, StepEntry],
+    at_most(
+        MOST_STEPS, "steps", "join them in fewer scripts, and upload folders, not single files"
+    ),
+]

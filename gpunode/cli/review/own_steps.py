@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from gpunode.cli.review.differences import Addresses, differences
 from gpunode.cli.review.effect import Effect, Verb
 from gpunode.cli.review.resources import Step
+from gpunode.cli.review.steps import as_written
 from gpunode.common import outlines
 from gpunode.common.params.step import Outline
 from gpunode.plan.steps import kinds
@@ -69,7 +70,7 @@ def effects(steps: list[Step], addresses: Addresses) -> tuple[list[Effect], list
         if _has_data(heir.new):
             found.append(Effect(Verb.RENAMED, "an agent, which restarts with its data", (names,)))
         else:
-            edits = differences(former.old["params"], heir.new["params"], addresses)
+            edits = differences(as_written(former.old), as_written(heir.new), addresses)
             found.append(Effect(Verb.RENAMED, "a step", (names, *edits)))
         told += [heir] if former.new else [heir, former]
     the_rest = [step for step in steps if step not in told]

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
 from gpunode.cli.review.resources import NODE, AnyResource, Resource, Values
-from gpunode.control.project import Project, failure
+from gpunode.control.project import Project, config_values, failure
+from gpunode.spec.loading import config_size
+from gpunode.spec.loading.problems import Problems, SpecError
 from gpunode.state import properties
 from gpunode.state.resources.base import DYNAMIC
 
 _OWNERS = (NODE.name, "gpunode:index:Provisioning")  # the components that are named after a node
+_TOO_LONG = "argument list too long"
 _OPS = {"import": "create", "import-replacement": "replace"}
 _OPS |= {op: op for op in ("same", "create", "update", "replace", "delete")}
 
@@ -123,6 +126,17 @@ def read(events: Iterable[Event], has_failed: bool) -> Preview:
     return Preview(list(resources.values()), messages, config, has_failed)
 
 
+def _of_the_size(project: Project) -> list[Message]:
+    """Names the key that keeps Pulumi from starting the program, if that is why it failed."""
+    problems = Problems()
+    config_size.check(config_values(project.config()), problems)
+    try:
+        problems.raise_if_any()
+    except SpecError as error:
+        return [Message("error", str(error), None)]
+    return []
+
+
 def run(project: Project) -> Preview:
     """Previews with a refresh. A preview that fails always has an error among its messages."""
     streaming = {"PULUMI_ENABLE_STREAMING_JSON_PREVIEW": "true"}
@@ -131,4 +145,6 @@ def run(project: Project) -> Preview:
     seen = read(map(json.loads, lines), bool(done.returncode))
     if seen.has_failed and not any(message.severity == "error" for message in seen.messages):
         seen.messages.append(Message("error", failure("preview", done), None))
+    if any(_TOO_LONG in message.text for message in seen.messages):
+        seen.messages += _of_the_size(project)
     return seen

@@ -1,11 +1,14 @@
 """Says what the change of a step means, by the table of step kinds."""
 
 from collections.abc import Iterator, Mapping
+from typing import cast
 
 from gpunode.cli.review import engines
 from gpunode.cli.review.differences import Addresses, differences, without
 from gpunode.cli.review.effect import VERBS, Effect, Verb
 from gpunode.cli.review.resources import Step
+from gpunode.common import listings
+from gpunode.common.params.custom import CustomParams
 from gpunode.node.limits.clock import span
 from gpunode.plan.drafts import natural_order
 from gpunode.plan.engines import RULES
@@ -16,9 +19,17 @@ from gpunode.state.resources.step import StepInputs, StoredWorker, workers_of
 _WRITTEN_UNDER = {"caddy": "tools."}  # where the stack file has a parameter
 
 
+def as_written(step: StepInputs) -> Mapping[str, object]:
+    """Returns the parameters, with an upload's digest under the name of what it stands for."""
+    params = cast(CustomParams, listings.upgraded(step["params"]))
+    if not (upload := params.get("upload")):
+        return params
+    return {**params, "upload": without(upload, ["digest"]) | {"files": upload["digest"]}}
+
+
 def _readable(step: StepInputs) -> dict[str, object]:
     """Returns the parameters as a user would write them, but for those that `engines` describes."""
-    params = without(step["params"], ["models", "install"])
+    params = without(as_written(step), ["models", "install"])
     if kinds.ROUTER.matches(step):  # its table follows from what other lines tell
         params = without(params, ["clients", "cors", "hold", "pools", "replicas"])
     if kinds.BASE.matches(step):

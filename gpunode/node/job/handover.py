@@ -7,6 +7,7 @@ its outline, and hands the old one's work over to it.
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Literal, TypedDict, cast
 
@@ -71,10 +72,13 @@ def _from_records(layout: Layout) -> Iterator[Entry]:
             yield entry_for(outline) | done
 
 
-def _sharing(plan: dict[str, Outline], entry: Entry, key: _Mark) -> list[str]:
-    """Returns the planned steps whose outline agrees with the entry's in that part."""
-    mark = entry.get(key)
-    return [name for name, outline in plan.items() if mark and outline.get(key) == mark]
+def _by_mark(plan: dict[str, Outline], key: _Mark) -> dict[str | None, list[str]]:
+    """Groups the planned steps whose outlines agree in that part."""
+    found: dict[str | None, list[str]] = {}
+    for name, outline in plan.items():
+        if mark := outline.get(key):
+            found.setdefault(mark, []).append(name)
+    return found
 
 
 def _follow_renames(job: Job, entries: list[Entry]) -> None:
@@ -87,16 +91,18 @@ def _follow_renames(job: Job, entries: list[Entry]) -> None:
 
     key: _Mark
     for key in ("work", "program"):  # an exact match comes first
+        sharing = _by_mark(plan, key)
         for entry in entries:
-            names, is_agent = _sharing(plan, entry, key), bool(entry.get("names"))
+            names, is_agent = sharing.get(entry.get(key), []), bool(entry.get("names"))
             # An agent that stays keeps its data, however it was edited.
-            if entry["step"] in (plan if is_agent else names):
+            if not names or entry["step"] in (plan if is_agent else names):
                 continue
             busy = {e["step"] for e in entries if is_agent or e.get(key) == entry.get(key)}
             if free := [name for name in names if name not in busy]:
                 give(entry, free[0])
+    sharing = _by_mark(plan, "remove")
     for entry in [e for e in entries if e.get("acted") and e["step"] not in plan]:
-        if names := _sharing(plan, entry, "remove"):
+        if names := sharing.get(entry.get("remove"), []):
             entry["acted"] = False
             entries.append({"step": entry["step"], "remove": entry["remove"], "acted": True})
             idle = [n for n in names if not any(e["step"] == n and e["acted"] for e in entries)]
@@ -115,7 +121,8 @@ def _entries(job: Job) -> Iterator[list[Entry]]:
         entries: list[Entry] = stored["entries"] if stored else [*_from_records(job.layout)]
         _follow_renames(job, entries)
         yield entries
-        files.write_json(path, {"format": FORMAT, "entries": entries})
+        # Without indentation, which makes Python's encoder several times slower.
+        files.write(path, json.dumps({"format": FORMAT, "entries": entries}), 0o600)
 
 
 def own(job: Job) -> list[Entry]:

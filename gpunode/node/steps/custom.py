@@ -24,7 +24,7 @@ CustomJob = Job[CustomParams, CustomContext, CustomSecrets]
 
 
 _CHECK_SECONDS = 60
-_WRITERS = 8  # each file waits for the disk, which can flush several at once
+_WRITERS = 4  # each file waits for the disk, which can flush several at once
 _AT_ONCE = 500  # files that are handed to the writers, so that their queue stays small
 _Script = Literal["run", "python", "check", "remove"]
 

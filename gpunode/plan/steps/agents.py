@@ -16,6 +16,7 @@ from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.agents import Agent, split_control_plane
 from gpunode.spec.loading.problems import KeyPath, Problems
 from gpunode.spec.providers.rented import RentedMachine
+from gpunode.spec.sizes import MOST_TEMPLATE_CHARACTERS
 from gpunode.spec.stack import Group, Stack
 from gpunode.state.host_requirements import ControlPlane
 
@@ -142,7 +143,11 @@ def steps(
 
 def _read(name: str, environment: Environment, path: KeyPath, problems: Problems) -> str:
     try:
-        return _local(name, environment).read_text(encoding="utf-8-sig")
+        with _local(name, environment).open(encoding="utf-8-sig") as file:
+            if len(text := file.read(MOST_TEMPLATE_CHARACTERS + 1)) <= MOST_TEMPLATE_CHARACTERS:
+                return text
+        most = f"{MOST_TEMPLATE_CHARACTERS:,} characters"
+        problems.add(path, f"{name} has more than {most}; send it with a step's upload")
     except OSError as error:
         problems.add(path, f"{name}: {error.strerror}; correct it")
     except UnicodeError:

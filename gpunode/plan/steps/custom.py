@@ -11,6 +11,7 @@ from gpunode.plan.nodes import BASE
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.loading.problems import KeyPath, Problems
+from gpunode.spec.sizes import MOST_STEPS_IN_ALL
 from gpunode.spec.stack import Stack
 from gpunode.spec.steps import Step
 
@@ -43,6 +44,17 @@ def script_params(step: Step, draft: Draft) -> CustomParams:
     if env := {**draft.group.vars, **draft.host.vars, **step.env}:
         params["env"] = env
     return params
+
+
+def refuse_too_many(drafts: list[Draft], problems: Problems) -> None:
+    """Raises a SpecError at once, since planning so many steps would take long itself."""
+    if (count := sum(len(draft.group.steps) for draft in drafts)) > MOST_STEPS_IN_ALL:
+        problems.add(
+            ["groups"],
+            f"has {count:,} steps on all nodes together, and the limit is {MOST_STEPS_IN_ALL:,}; "
+            "join them in fewer scripts, or split the stack",
+        )
+        problems.raise_if_any()
 
 
 def steps(
