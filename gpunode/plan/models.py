@@ -1,6 +1,7 @@
 """Completes a node's plan with what the look-up of its models has found."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from gpunode.common import urls
@@ -12,7 +13,7 @@ from gpunode.models import fit
 from gpunode.models.query import ModelFacts, Query
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.steps import kinds
-from gpunode.plan.steps.step import Late
+from gpunode.plan.steps.step import Late, StepPlan
 from gpunode.spec.loading.problems import Problems
 from gpunode.state.host_requirements import Load
 
@@ -47,6 +48,16 @@ def _disk_verdicts(node: NodePlan, models: int) -> list[fit.Verdict]:
 
 def _goods(node: NodePlan) -> dict[str, list[Good]]:
     return {source.key: urls.concealed(source.goods, {}) for source in node.needs.sources}
+
+
+def _with_sizes(step: StepPlan, node: NodePlan, sizes: list[int | None]) -> StepPlan:
+    """Tells the volume's step how much room the models and the engines take, if that is known."""
+    lists = [kinds.MODELS.params_of(s)["models"] for s in node.steps if kinds.MODELS.matches(s)]
+    if None in sizes or len(sizes) < sum(map(len, lists)):
+        return step
+    both = [math.ceil(sum(filter(None, sizes)) / 1e8) / 10, node.needs.software_gb]
+    context = kinds.VOLUME.context_of(step) | {"models_and_software_gb": both}
+    return kinds.VOLUME.edited(step, context=context)
 
 
 def with_model_facts(
@@ -85,6 +96,7 @@ def with_model_facts(
         else s
         for s in node.steps
     ]
+    steps = [_with_sizes(s, node, sizes) if kinds.VOLUME.matches(s) else s for s in steps]
     download = sum(UNKNOWN_GB if size is None else size / 1e9 for size in sizes)
     load = Load(demands=demands, model_bytes=known if is_checked else 0)
     learned = {"load": load, "download_gb": download}

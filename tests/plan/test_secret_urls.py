@@ -96,7 +96,7 @@ def test_a_node_sends_them_and_shows_them_in_no_error(tmp_path, downloads):
     given["file"] = downloads.add_signed_file("b", b"b", "hunter2")
     context = urls.concealed(given, hidden)
     job = Job(Layout("user", tmp_path, tmp_path), "", {}, {urls.SECRET: hidden}, context, {})
-    assert Release(job, "m/n", "v1", {}).fetch_verified("a", digest(b"a")).read_bytes() == b"a"
+    assert Release(job, "m/n", "v1", {"sha256": digest(b"a")}).fetch("a", "").read_bytes() == b"a"
     download.fetch(job, context["file"]["url"], tmp_path / "b", digest(b"b"))
     downloads.add_signed_file("b", b"b", "renewed")
     with pytest.raises(StepError, match=f"^{downloads.url}/files/b answered HTTP 403$"):

@@ -162,6 +162,20 @@ def add_file(tar, name, data, mode=0o755):
     tar.addfile(entry, io.BytesIO(data))
 
 
+def packed(entries, mode="w:gz"):
+    """Each entry is a name with its content, or with the target of its link as text."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode=mode) as tar:
+        for name, content in entries:
+            if isinstance(content, bytes):
+                add_file(tar, name, content)
+            else:
+                entry = tarfile.TarInfo(name)
+                entry.type, entry.linkname = tarfile.SYMTYPE, content
+                tar.addfile(entry)
+    return data.getvalue()
+
+
 @cached("llamacpp.tar.gz")
 def llamacpp_release(path):
     prefix = conda("llamacpp")

@@ -1,4 +1,4 @@
-"""Reads the metadata at the head of a GGUF file."""
+"""Reads and writes the metadata at the head of a GGUF file."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _TENSORS = "GGUF.tensor_count"
 _LONGEST_STRING = 1 << 24
+_ALIGNMENT = 32
 
 
 def _number(file: IO[bytes], code: str) -> Any:
@@ -69,3 +70,15 @@ def tensor_names(file: IO[bytes], values: Json) -> Iterator[str]:
             yield _value(file, _STRING)
             # Its sizes, its type and its offset.
             file.seek(8 * _number(file, "I") + 4 + 8, 1)
+
+
+def without_tensors(texts: dict[str, str]) -> bytes:
+    """Returns a whole file that holds these keys and nothing else."""
+
+    def string(text: str) -> bytes:
+        return struct.pack("<Q", len(data := text.encode())) + data
+
+    head = b"GGUF" + struct.pack("<IQQ", 3, 0, len(texts))
+    for key, text in texts.items():
+        head += string(key) + struct.pack("<I", _STRING) + string(text)
+    return head + bytes(-len(head) % _ALIGNMENT)

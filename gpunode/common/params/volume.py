@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from gpunode.common.params.step import Context
+
 
 class VolumeParams(TypedDict, total=False):
     models_dir: str
     device: str  # late: a path, or a pattern for one
     size_gb: int | None  # late: set if the file system is to grow with the volume
+
+
+class VolumeContext(Context, total=False):
+    # If both are known. They decide whether the volume also gets the engines' installations.
+    models_and_software_gb: list[float]
 
 
 class VolumeMemory(TypedDict, total=False):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import secrets
 import shutil
 from pathlib import Path
@@ -18,6 +19,7 @@ from gpunode.common.step_errors import StepError
 from gpunode.node.access import local_firewall
 from gpunode.node.engines import tasks
 from gpunode.node.engines.ledger import Entry, Ledger
+from gpunode.node.engines.on_volume import Volume
 from gpunode.node.install import conda, installations
 from gpunode.node.job.context import Job
 from gpunode.node.services import Service
@@ -48,9 +50,14 @@ class Engine(abc.ABC):
         return self._serving
 
     @property
+    def compile_cache(self) -> Path:
+        """The folder of its compiled kernels, beside the models so that a new machine has it."""
+        return self.folder / f"{self.setup['type']}-cache"
+
+    @property
     def writable_folders(self) -> list[Path]:
         """The folders beside the models that the engines' user owns while we are there."""
-        return []
+        return [self.compile_cache]
 
     @property
     def protects_itself(self) -> bool:
@@ -77,9 +84,45 @@ class Engine(abc.ABC):
         return str(files.read_json(path)["key"])
 
     @property
-    def installation(self) -> Path:
+    def _own_place(self) -> Path:
         name = f"{self.setup['type']}-{files.fingerprint(self.setup['install'])}"
         return self.job.layout.engines / self.setup["name"] / name
+
+    @property
+    def installation(self) -> Path:
+        own = self._own_place
+        return own.readlink() if own.is_symlink() else own
+
+    def _choose_place(self) -> None:
+        """Links a new installation's place to the volume, if that has it already or has room."""
+        own, volume = self._own_place, Volume.find(self.job, self.setup["name"])
+        if not (volume or own.is_symlink()):
+            return
+        with self.job.exclusively(f"place-{self.setup['name']}"):
+            if own.is_symlink() and not (volume and own.readlink().parent == volume.programs):
+                own.unlink()  # the volume is no longer there
+            # It keeps a step that asks later, with less or more room, from choosing otherwise.
+            stays = own.with_name(f".{own.name}.stays")
+            if not volume or os.path.lexists(own) or stays.exists():
+                return
+            own.parent.mkdir(parents=True, exist_ok=True)
+            place = volume.place_for(own.name)
+            if not (self.can_travel() and (place.exists() or volume.has_room())):
+                stays.touch()
+                return
+            if place.exists():
+                self.job.note(f"found {self.setup['type']} on the volume")
+                self.install_system_packages(place)
+            own.symlink_to(place)
+
+    def can_travel(self) -> bool:
+        """Says whether an installation would work on another machine of the same kind."""
+        # A build from source is tuned to its processor.
+        return self.setup["install"]["method"] not in ("path", "source")
+
+    def install_system_packages(self, installation: Path) -> None:
+        """Installs what an installation from another machine needs of this one."""
+        return
 
     def ensure_installed(self, in_doubt: bool = False) -> Path:
         """Installs the engine if it is missing or damaged, and returns its program.
@@ -88,6 +131,7 @@ class Engine(abc.ABC):
         """
         if self._main and not in_doubt:
             return self._main
+        self._choose_place()
         main = installations.installed(self.installation)
         if main and self.is_whole(main) and not in_doubt:
             self._main = main
@@ -118,6 +162,12 @@ class Engine(abc.ABC):
     def uninstall(self, installation: Path) -> None:
         files.remove(installation)
 
+    def uninstall_all(self) -> None:
+        """Removes each version from the node's own disk. A volume keeps its own."""
+        for installation in files.children(self._own_place.parent):
+            self.uninstall(installation)
+        files.remove(self._own_place.parent)
+
     def starting(self) -> contextlib.AbstractContextManager[None]:
         """Returns a lock to hold while the engine starts, if it needs one."""
         return contextlib.nullcontext()
@@ -137,6 +187,9 @@ class Engine(abc.ABC):
 
     def environment(self) -> dict[str, str]:
         env = dict(self.params["env"])
+        # On GPUs for which a build has no machine code, the driver compiles for minutes.
+        if self.params["device"] == "gpu" and self.compile_cache.is_dir():
+            env.setdefault("CUDA_CACHE_PATH", str(self.compile_cache / "cuda"))
         if self.params["device"] == "cpu":
             env["CUDA_VISIBLE_DEVICES"] = "-1"
         elif self.params["gpu_ids"]:
@@ -149,9 +202,11 @@ class Engine(abc.ABC):
 
     def prune(self) -> None:
         """Deletes the versions and the downloaded models that the settings no longer name."""
-        for other in files.children(self.installation.parent):
-            if other != self.installation:
+        for other in files.children(self._own_place.parent):
+            if other != self._own_place:
                 self.uninstall(other)
+        if volume := Volume.find(self.job, self.setup["name"]):
+            volume.prune(self.installation)
         with self.ledger.locked(self.job):
             self.withdraw_other_models()
             entries, wanted = self.ledger.read(), {source_id(model) for model in self.models}

@@ -49,6 +49,9 @@ class LlamaCpp(OnFiles):
         install = llamacpp_install.from_source if source else llamacpp_install.from_release
         return install(self.job, settings, self.installation)
 
+    def install_system_packages(self, installation: Path) -> None:
+        llamacpp_install.ensure_openmp(self.job, installation)
+
     def task_of(self, folder: Path, main: str) -> Task:
         return tasks.of_gguf(folder / main)
 

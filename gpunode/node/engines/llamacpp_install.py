@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes.util
 import json
 import os
@@ -18,6 +19,7 @@ from gpunode.common.software.versions import numbers
 from gpunode.common.step_errors import SourceUnavailable, StepError, Stopped
 from gpunode.node.install import archives, download, tools
 from gpunode.node.install.releases import Release, for_architecture
+from gpunode.node.job.alongside import alongside
 from gpunode.node.job.context import Job
 from gpunode.node.system import nvidia_smi, packages
 
@@ -70,21 +72,26 @@ def _published(job: Job, tag: str) -> dict[str, str | None]:
 
 
 def _add_runtime(
-    release: Release, build: str, digests: dict[str, str | None], folder: Path
+    job: Job, release: Release, build: str, digests: dict[str, str | None], folder: Path
 ) -> None:
     """Unpacks CUDA's libraries beside the server, which would quietly use the CPU without them."""
     name = f"cudart-{build}"
     try:
-        digests = digests if name in digests else _published(release.job, release.tag)
-        archive = release.fetch_verified(name, digests.get(name))
+        digests = digests if name in digests else _published(job, release.tag)
+        tools.unpack_release(job, release.asset_with(name, digests.get(name)), folder, strip=1)
     except Stopped:
         raise
     except StepError as error:
         if not release.given_archive:
             raise
-        release.job.warn(f"{error}, so the CUDA runtime must be the node's own")
-    else:
-        tools.unpack_release(release.job, archive, folder, strip=1)
+        job.warn(f"{error}, so the CUDA runtime must be the node's own")
+
+
+def ensure_openmp(job: Job, folder: Path) -> None:
+    """Installs the library that a release needs, unless the node or the archive has it."""
+    is_missing = not (any(folder.rglob("libgomp.so*")) or ctypes.util.find_library("gomp"))
+    if is_missing and packages.can_install(job):
+        packages.install(job, ["libgomp1"])
 
 
 def from_release(job: Job, settings: ArchiveInstall, folder: Path) -> Path:
@@ -98,16 +105,21 @@ def from_release(job: Job, settings: ArchiveInstall, folder: Path) -> Path:
         if chooses:
             gpus = nvidia_smi.query(job.context["nvidia_smi"])["gpus"]
             name = choose_cuda_build(list(digests), architecture, gpus, settings.get("toolkit", ""))
-        archive = release.fetch_verified(name, checksum or digests.get(name))
-        tools.unpack_release(job, archive, folder, strip=1)
-        if settings["cuda"] and _CUDA_BUILD.fullmatch(name):
-            _add_runtime(release, name, digests, folder)
+        asset = release.asset_with(name, checksum or digests.get(name))
+        with contextlib.ExitStack() as meanwhile:
+            if not release.given_archive:  # the makers' own archives are known to lack it
+                meanwhile.enter_context(alongside(job, lambda job: ensure_openmp(job, folder)))
+            if settings["cuda"] and _CUDA_BUILD.fullmatch(name):
+                meanwhile.enter_context(
+                    alongside(job, lambda job: _add_runtime(job, release, name, digests, folder))
+                )
+            tools.unpack_release(job, asset, folder, strip=1)
     except SourceUnavailable as error:
         raise StepError(
             f"{error}; check version, set url and sha256, or use install: conda"
         ) from None
-    if not ctypes.util.find_library("gomp") and packages.can_install(job):
-        packages.install(job, ["libgomp1"])
+    if release.given_archive:
+        ensure_openmp(job, folder)
     return next(folder.rglob("llama-server"), folder / "llama-server")
 
 

@@ -14,7 +14,7 @@ from gpunode.common.params.engine import MakersInstall
 from gpunode.common.params.models import Model, Task, source_kind
 from gpunode.common.software.ollama import why_no_parts
 from gpunode.common.step_errors import SourceUnavailable, StepError
-from gpunode.node.engines import ollama_staging, tasks
+from gpunode.node.engines import ollama_registry, ollama_staging, tasks
 from gpunode.node.engines.base import Engine
 from gpunode.node.engines.ledger import Entry
 from gpunode.node.engines.ollama_store import Store
@@ -38,6 +38,10 @@ class Ollama(Engine):
         return Store(self.folder / "ollama")
 
     @property
+    def compile_cache(self) -> Path:
+        return self._store.folder / "cache"  # the service may write nowhere else
+
+    @property
     def writable_folders(self) -> list[Path]:
         return [self._store.folder]
 
@@ -46,10 +50,9 @@ class Ollama(Engine):
         release = Release(self.job, "ollama/ollama", f"v{settings['version']}", settings)
         name = f"ollama-linux-{for_architecture('amd64', 'arm64')}.tar.zst"
         try:
-            archive = release.fetch(name, "sha256sum.txt")
+            tools.unpack_release(self.job, release.asset(name, "sha256sum.txt"), self.installation)
         except SourceUnavailable as error:
             raise StepError(f"{error}; check version, set url, or use install: conda") from None
-        tools.unpack_release(self.job, archive, self.installation)
         return self.installation / "bin" / "ollama"
 
     def expect_supported(self, main: Path) -> None:
@@ -68,28 +71,27 @@ class Ollama(Engine):
         store = self._store
         store.folder.mkdir(exist_ok=True)
         ownership.lend(self.job.layout, store.folder)
-        for folder in (store.blobs, store.manifests):
+        for folder in (store.blobs, store.manifests, self.compile_cache):
             if not folder.exists():
                 folder.mkdir()
                 self.job.layout.give_to_engine(folder)
         missing = list({source_id(m): m for m in self.models if not self.has(m)}.values())
         # Files come first: they need no engine, which may still be installing.
-        fetched = [
-            None if source_kind(model) == "ollama" else self._fetch(model) for model in missing
-        ]
+        fetched = list(map(self._fetch, missing))
         if not missing:
             return
         with ollama_staging.staging(self.job, self.ensure_installed(), store) as staging:
             for model, digests in zip(missing, fetched):
                 for blob in store.damaged(self._manifest(model)):
                     blob.unlink(missing_ok=True)
-                if digests is None:
-                    self.ledger.update(model, {"manifest": staging.pull(self._origin(model))})
-                    continue
                 folder = self.download_folder(source_id(model))
                 sources = [f"sha256:{digest}" for digest in digests.values()]
                 try:
-                    manifest = staging.import_files(model["name"], folder, digests)
+                    staging.add_blobs(folder, digests)
+                    if source_kind(model) == "ollama":
+                        manifest = staging.pull(self._origin(model))
+                    else:
+                        manifest = staging.import_files(model["name"], folder, digests)
                     self.ledger.update(model, {"manifest": manifest})
                 finally:
                     known = [entry.get("manifest") for entry in self.ledger.read().values()]
@@ -111,11 +113,13 @@ class Ollama(Engine):
 
     def _fetch(self, model: Model) -> dict[str, str]:
         folder = self.download_folder(source_id(model))
+        if source_kind(model) == "ollama":
+            self.ledger.update(model, {})  # so that an unfinished download is pruned too
+            return ollama_registry.fetch_blobs(self.job, model["ollama"], self._store, folder)
         commit = self.ledger.commit_of(self.job, model)
-        digests = model_download.fetch_model(
+        return model_download.fetch_model(
             self.job, model, commit, folder, "either", self._expect_readable
         )
-        return {name: digest or files.checksum(folder / name) for name, digest in digests.items()}
 
     def service(self, name: str) -> Service:
         # Ollama reads the path as a pattern when it lists models. The service runs in the store.

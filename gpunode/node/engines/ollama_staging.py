@@ -7,6 +7,7 @@ does is visible to clients until `serve` publishes the manifest.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import subprocess
@@ -14,9 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpunode.common import Json, files
+from gpunode.common.models import gguf
+from gpunode.common.models.model_files import is_in_parts
 from gpunode.common.models.ollama_names import is_insecure
 from gpunode.common.software.ollama import why_too_old
-from gpunode.common.step_errors import StepError
+from gpunode.common.step_errors import StepError, Stopped
 from gpunode.node.engines.ollama_store import Store
 from gpunode.node.job.context import TAIL_LINES, Job, kill_group, switch_to
 from gpunode.node.serving import loopback
@@ -27,6 +30,8 @@ from gpunode.node.system.explain import first_fatal
 SETTINGS = {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1"}
 
 _IMPORTED = "imported"
+_BASE = "gpunode.invalid/staged/base:latest"
+_WEIGHTS = "application/vnd.ollama.image.model"
 _ADVICE = {
     "file does not exist": "check the name and tag; a Hugging Face repository is written {hf: ...}",
     "newer version": "raise the engine's version",
@@ -39,6 +44,13 @@ def expect_recent(version: str) -> None:
     """Raises if an installed Ollama is too old. The stack file can check only a written version."""
     if reason := why_too_old(version):
         raise StepError(f"{reason}; upgrade it, or remove install, url and version")
+
+
+def _stub(values: Json) -> bytes:
+    """Returns a GGUF with only the model's chat template. As an adapter, it is not rewritten."""
+    kept = ("general.architecture", "tokenizer.chat_template")
+    texts = {key: str(values[key]) for key in kept if key in values}
+    return gguf.without_tensors(texts | {"general.type": "adapter"})
 
 
 class Staging:
@@ -55,17 +67,63 @@ class Staging:
         self._stream("/api/pull", {"model": name, "insecure": is_insecure(name)}, name)
         return self._take_manifest(name)
 
-    def import_files(self, name: str, folder: Path, digests: dict[str, str]) -> str:
-        """Makes a model of GGUF or safetensors files, and returns its manifest."""
-        self._job.note(f"importing {name}")
+    def add_blobs(self, folder: Path, digests: dict[str, str]) -> None:
+        """Puts verified files into the store. A link spares the copy that an upload would make."""
         for file, digest in digests.items():
-            # A link spares the copy that an upload would make.
-            blob = self._store.blob(f"sha256:{digest}")
-            if not blob.exists():
+            if not (blob := self._store.blob(f"sha256:{digest}")).exists():
                 self._job.layout.give_to_engine(folder / file)
                 os.link(folder / file, blob)
+
+    def import_files(self, name: str, folder: Path, digests: dict[str, str]) -> str:
+        """Makes a model of GGUF or safetensors files that are blobs, and returns its manifest."""
+        self._job.note(f"importing {name}")
         blobs = {file: f"sha256:{digest}" for file, digest in digests.items()}
-        self._stream("/api/create", {"model": _IMPORTED, "files": blobs}, name)
+        main = next(iter(blobs))
+        if main.endswith(".gguf") and not is_in_parts(main):
+            try:
+                return self._import_in_place(name, folder / main, blobs, main)
+            except Stopped:
+                raise
+            except (StepError, ValueError) as error:
+                self._job.note(f"importing {name} by Ollama's own way, since {error}")
+        return self._create(name, {"files": blobs})
+
+    def _import_in_place(self, name: str, file: Path, blobs: dict[str, str], main: str) -> str:
+        """Makes the model that an import would, but of the downloaded file itself.
+
+        Since 0.30, Ollama copies an imported GGUF twice, but not the weights of a model that it
+        derives from another. Only an import chooses a template, so it gets a stub for that.
+        """
+        with file.open("rb") as opened:
+            values = gguf.read(opened)
+        if not values or values.get("general.type", "model") != "model":
+            raise ValueError("the file is no plain model")
+        stub = _stub(values)
+        digest = f"sha256:{hashlib.sha256(stub).hexdigest()}"
+        passing = [self._store.blob(digest)]
+        with files.replacing(passing[0], 0o644) as written:
+            written.write(stub)
+        self._job.layout.give_to_engine(passing[0])  # Ollama sets its time
+        try:
+            base = json.loads(self._create(name, {"files": {**blobs, main: digest}}))
+            passing.append(self._store.blob(base["config"]["digest"]))
+            weights = {"mediaType": _WEIGHTS, "digest": blobs[main], "size": file.stat().st_size}
+            base["layers"] = [weights if o["digest"] == digest else o for o in base["layers"]]
+            if weights not in base["layers"]:
+                raise ValueError("it has changed the stub")
+            files.write(self._store.manifest_path(_BASE), json.dumps(base))
+            made = json.loads(self._create(name, {"from": _BASE}))
+            for layer in made["layers"]:
+                layer.pop("from", None)  # which clients would show as the model's parent
+            manifest = json.dumps(made)
+            passing = [blob for blob in passing if blob not in self._store.layers(manifest)]
+            return manifest
+        finally:
+            for blob in passing:
+                blob.unlink(missing_ok=True)
+
+    def _create(self, name: str, source: Json) -> str:
+        self._stream("/api/create", {"model": _IMPORTED, **source}, name)
         return self._take_manifest(_IMPORTED)
 
     def _take_manifest(self, name: str) -> str:

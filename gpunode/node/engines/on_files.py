@@ -15,6 +15,7 @@ from gpunode.node.engines import tasks
 from gpunode.node.engines.base import Engine
 from gpunode.node.engines.ledger import Entry
 from gpunode.node.install import model_download
+from gpunode.node.system import ownership
 
 
 class OnFiles(Engine):
@@ -53,6 +54,8 @@ class OnFiles(Engine):
                 task=self.task_of(folder, names[0]),
             )
             self.ledger.update(model, entry)
+        self.compile_cache.mkdir(exist_ok=True)
+        ownership.lend(self.job.layout, self.compile_cache)
 
     def _borrow(self, model: ModelSource) -> list[str]:
         """Links the files that were fetched for the model before it had a drafter or layout.

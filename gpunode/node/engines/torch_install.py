@@ -10,6 +10,7 @@ from pathlib import Path
 from gpunode.common import files
 from gpunode.common.params.engine import PackageInstall
 from gpunode.common.step_errors import StepError
+from gpunode.node.engines.on_volume import PYTHONS
 from gpunode.node.install import environments, tools
 from gpunode.node.job.context import Job, output_of
 from gpunode.node.system import docker, locks, packages
@@ -31,15 +32,19 @@ def is_an_image(folder: Path) -> bool:
     return (folder / _IMAGE).exists()
 
 
+def takes_the_package(job: Job, settings: PackageInstall) -> bool:
+    method = settings["method"]
+    return method == "pip" or (method == "auto" and bool(_why_no_container(job, settings)))
+
+
 def install(job: Job, settings: PackageInstall, folder: Path, program: str) -> Path:
-    problem = _why_no_container(job, settings)
-    if settings["method"] == "pip" or (settings["method"] == "auto" and problem):
+    if takes_the_package(job, settings):
         needs_nvcc: bool = settings.get("nvcc", False)
         _with_uv(job, settings["package"], [NVCC] if needs_nvcc else [], folder)
         if needs_nvcc:
             lay_out_toolkit(folder)
         return folder / "bin" / program
-    if problem:
+    if problem := _why_no_container(job, settings):
         raise StepError(f"{problem}, or use install: pip")
     image = settings["image"]
     if is_ours := not docker.has_image(image):
@@ -72,10 +77,11 @@ def drop_image(job: Job, folder: Path) -> None:
     output_of("docker", "image", "rm", image, timeout=600)
 
 
-def _python(job: Job) -> str:
+def choose_python(job: Job) -> str:
     """Returns the Python for the engine: the node's own if it suits, or one that uv fetches.
 
-    It must have its headers, since Triton compiles against them at each start.
+    It must have its headers, since Triton compiles against them at each start. This installs
+    them, and a compiler.
     """
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     fits = environments.own_python_fits(job, *_PYTHONS)
@@ -92,11 +98,14 @@ def _cache(job: Job) -> Path:
 
 
 def _with_uv(job: Job, package: str, others: list[str], folder: Path) -> None:
-    uv, python = tools.uv(job), _python(job)
-    # Files are linked from the cache, so that two engines share them.
-    env = environments.variables(job, python) | {"UV_CACHE_DIR": str(_cache(job))}
+    uv, python = tools.uv(job), choose_python(job)
+    # An environment on the volume needs its Python there too.
+    pythons = None if folder.is_relative_to(job.layout.root) else folder.with_name(PYTHONS)
+    # On one disk, files are linked from the cache, so that two engines share them.
+    env = environments.variables(job, python, pythons) | {"UV_CACHE_DIR": str(_cache(job))}
+    env |= {"UV_LINK_MODE": "copy"} if pythons else {}
     with job.exclusively("uv-cache"):
-        environments.drop_broken_pythons(job)
+        environments.drop_broken_pythons(job, pythons)
         job.note(f"installing {package}")
         job.run([uv, "venv", "--python", python, folder], "could not get Python", env=env)
         # The engines' user cannot write the compiled files, and would compile at each start.

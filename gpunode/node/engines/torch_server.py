@@ -22,7 +22,7 @@ from gpunode.node.engines import tasks, torch_install
 from gpunode.node.engines.on_files import OnFiles
 from gpunode.node.layout import ENGINE_USER
 from gpunode.node.services import Service
-from gpunode.node.system import docker, explain, nvidia_smi, ownership
+from gpunode.node.system import docker, explain, nvidia_smi
 
 _QUIET = ("DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE")
 _CACHES = {
@@ -32,6 +32,11 @@ _CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "CUDA_CACHE_PATH": "cuda",
     "FLASHINFER_WORKSPACE_BASE": "",
+    # These ignore the variables above, and would use a home folder that a container loses.
+    "TILELANG_CACHE_DIR": "tilelang",
+    "TVM_FFI_CACHE_DIR": "tvm-ffi",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "SGLANG_JIT_CACHE_DIR": "sglang-jit",
 }
 
 Flags = dict[str, Union[str, int, float, Path, None]]
@@ -56,17 +61,15 @@ class TorchServer(OnFiles):
         """Its install settings, unless it was on the node already."""
         return cast(PackageInstall, self.setup["install"])
 
-    @property
-    def _cache(self) -> Path:
-        """The folder of its compiled kernels, beside the models so that a new machine has it."""
-        return self.folder / f"{self.setup['type']}-cache"
-
-    @property
-    def writable_folders(self) -> list[Path]:
-        return [self._cache]
-
     def install_from_makers(self, settings: MakersInstall) -> Path:
         return torch_install.install(self.job, self._package, self.installation, self.PROGRAM)
+
+    def can_travel(self) -> bool:
+        """Docker keeps an image on the node's own disk."""
+        return super().can_travel() and torch_install.takes_the_package(self.job, self._package)
+
+    def install_system_packages(self, installation: Path) -> None:
+        torch_install.choose_python(self.job)
 
     def is_whole(self, main: Path) -> bool:
         return not (image := torch_install.image_of(main)) or docker.has_image(image)
@@ -95,11 +98,6 @@ class TorchServer(OnFiles):
     def context_limit(self, folder: Path, config: Json) -> int:
         return model_config.context_limit(config)
 
-    def add_models(self) -> None:
-        super().add_models()
-        self._cache.mkdir(exist_ok=True)
-        ownership.lend(self.job.layout, self._cache)
-
     def starting(self) -> contextlib.AbstractContextManager[None]:
         """Starts one engine at a time, since each measures the free memory as it starts."""
         return self.job.exclusively("gpu-memory")
@@ -126,8 +124,8 @@ class TorchServer(OnFiles):
         interface = cluster["interface"] if cluster else "lo"
         env = {
             **dict.fromkeys(_QUIET, "1"),
-            **{name: str(self._cache / inner) for name, inner in _CACHES.items()},
-            self.CACHE_VARIABLE: str(self._cache / self.PROGRAM),
+            **{name: str(self.compile_cache / inner) for name, inner in _CACHES.items()},
+            self.CACHE_VARIABLE: str(self.compile_cache / self.PROGRAM),
             self.ADDRESS_VARIABLE: cluster["address"] if cluster else "127.0.0.1",
             "NCCL_SOCKET_IFNAME": f"={interface}",
             "GLOO_SOCKET_IFNAME": interface,

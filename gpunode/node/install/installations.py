@@ -96,7 +96,9 @@ def _put_back_on_failure(job: Job, folder: Path) -> Iterator[None]:
 
     It was intact, so what keeps it from running may lie outside it, and may pass.
     """
-    spare = job.layout.cache / f"spare-{folder.name}"
+    # Hard links need one disk, and the folder may be on the volume.
+    place = job.layout.cache if folder.is_relative_to(job.layout.root) else folder.parent
+    spare = place / f"spare-{folder.name}"
     files.remove(spare)
     shutil.copytree(folder, spare, symlinks=True, copy_function=os.link)
     try:

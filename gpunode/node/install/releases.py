@@ -7,6 +7,7 @@ import sys
 import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from gpunode.common import files
 from gpunode.common.checksums import published_digest
@@ -20,6 +21,12 @@ from gpunode.node.job.context import Job
 def for_architecture(x86_64: str, arm64: str) -> str:
     """Returns the word for this node's processor, since each maker spells it differently."""
     return arm64 if platform.machine() in ("aarch64", "arm64") else x86_64
+
+
+class Asset(NamedTuple):
+    url: str
+    digest: str
+    target: Path  # to which it is downloaded
 
 
 @dataclass
@@ -51,20 +58,24 @@ class Release:
         folder, mark, query = url.partition("?")
         return f"{folder.rstrip('/')}/{name}{mark}{query}"
 
-    def fetch(self, name: str, checksums: str) -> Path:
-        """Downloads the asset `name`, whose checksum the asset `checksums` must list."""
+    def asset(self, name: str, checksums: str) -> Asset:
+        """Returns the asset `name`, whose checksum the asset `checksums` must list."""
         name = self.given_archive or name
         digest: str | None = self.settings.get("sha256")
         if not digest:
             digest = published_digest(download.read(self.address(checksums))[0], name)
-        return self.fetch_verified(name, digest)
+        return self.asset_with(name, digest)
 
-    def fetch_verified(self, name: str, digest: str | None) -> Path:
+    def asset_with(self, name: str, digest: str | None) -> Asset:
         if not digest:
             raise StepError(
                 f"{self.repository} {self.tag} publishes no checksum for {name}; "
                 "check the version, or give its sha256"
             )
         target = self.job.layout.cache / files.fingerprint([self.job.name, digest]) / name
-        download.fetch(self.job, self.address(name), target, digest)
-        return target
+        return Asset(self.address(name), digest, target)
+
+    def fetch(self, name: str, checksums: str) -> Path:
+        asset = self.asset(name, checksums)
+        download.fetch(self.job, asset.url, asset.target, asset.digest)
+        return asset.target

@@ -6,14 +6,15 @@ import importlib.util
 import ssl
 import sys
 from pathlib import Path
+from typing import IO
 
 from gpunode.common import files
 from gpunode.common.params.tools import ToolSettings
 from gpunode.common.software.registries import CONDA, PYPI, configured_address
 from gpunode.common.step_errors import SourceUnavailable
-from gpunode.node.install import archives, conda
+from gpunode.node.install import archives, conda, download
 from gpunode.node.install.installations import ensure
-from gpunode.node.install.releases import Release, for_architecture
+from gpunode.node.install.releases import Asset, Release, for_architecture
 from gpunode.node.job.context import Command, Job
 from gpunode.node.layout import Layout
 from gpunode.node.system.explain import trial_run
@@ -23,11 +24,30 @@ ZSTANDARD = "zstandard==0.25.0"
 _MODULES = {SUPERVISOR: "supervisor.supervisord", ZSTANDARD: "zstandard"}
 
 
-def unpack_release(job: Job, archive: Path, folder: Path, strip: int = 0) -> None:
-    job.note(f"unpacking {archive.name}")
-    needs_package = archive.suffix == ".zst" and not archives.has_zstd()
-    zstandard = python_package(job, ZSTANDARD) if needs_package else None
-    archives.unpack(archive, folder, strip, zstandard)
+def unpack_release(job: Job, asset: Asset, folder: Path, strip: int = 0) -> None:
+    """Unpacks an archive as it arrives. `folder` gets nothing unless the checksum is right."""
+    archive = asset.target
+    # Beside the folder, since that may be on another disk than the download.
+    place = folder.with_name(f".{folder.name}.{archive.parent.name}")
+    quarantine = archives.Quarantine(place, strip)
+
+    def zstandard() -> Path | None:
+        needs_package = archive.suffix == ".zst" and not archives.has_zstd()
+        return python_package(job, ZSTANDARD) if needs_package else None
+
+    def consume(stream: IO[bytes]) -> None:
+        quarantine.take(archive.name, stream, zstandard())
+
+    try:
+        download.fetch(job, asset.url, archive, asset.digest, consume=consume)
+        job.note(f"unpacking {archive.name}")
+        if quarantine.is_complete:
+            quarantine.release(archive.name, folder)
+        else:
+            quarantine.discard()
+            archives.unpack(archive, folder, strip, zstandard())
+    finally:
+        quarantine.discard()
     archive.unlink()
     files.remove_if_empty(archive.parent)
 
@@ -43,7 +63,7 @@ def caddy(job: Job, settings: ToolSettings) -> Path:
         try:
             name = f"caddy_{version}_linux_{for_architecture('amd64', 'arm64')}.tar.gz"
             release = Release(job, "caddyserver/caddy", f"v{version}", settings)
-            unpack_release(job, release.fetch(name, f"caddy_{version}_checksums.txt"), folder)
+            unpack_release(job, release.asset(name, f"caddy_{version}_checksums.txt"), folder)
             binary = folder / "caddy"
         except SourceUnavailable as error:
             job.note(f"{error}; taking Caddy from {CONDA}")
@@ -62,8 +82,8 @@ def uv(job: Job) -> Path:
         binary = folder / "bin" / "uv"
         try:
             name = f"uv-{for_architecture('x86_64', 'aarch64')}-unknown-linux-musl.tar.gz"
-            archive = Release(job, "astral-sh/uv", version, settings).fetch(name, f"{name}.sha256")
-            unpack_release(job, archive, binary.parent, strip=1)
+            asset = Release(job, "astral-sh/uv", version, settings).asset(name, f"{name}.sha256")
+            unpack_release(job, asset, binary.parent, strip=1)
         except SourceUnavailable as error:
             job.note(f"{error}; taking uv from PyPI or {CONDA}")
             pip = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--target"]

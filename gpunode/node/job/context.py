@@ -9,6 +9,7 @@ import selectors
 import shutil
 import signal
 import subprocess
+import threading
 import time
 import types
 from collections import deque
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast
 from gpunode.common import urls
 from gpunode.common.lines import Line, LineSplitter, Masker
 from gpunode.common.params.step import Context, Secrets, StepRecord
-from gpunode.common.step_errors import StepError
+from gpunode.common.step_errors import StepError, Stopped
 from gpunode.node.layout import Layout
 from gpunode.node.system import locks
 
@@ -108,6 +109,7 @@ class Job(Generic[P, C, S, M, R]):
         )
         self.memory = cast(M, {})  # goes into the next record, and comes back as `remembered`
         self.mask = Masker(_strings(secrets))
+        self.stopping = threading.Event()  # stands in for the signal, in a second thread
         urls.learn(dict(secrets))
 
     @property
@@ -191,6 +193,8 @@ class Job(Generic[P, C, S, M, R]):
                 ended = process.poll() is not None
                 if ended:
                     drained = min(drained, time.monotonic() + _DRAIN_SECONDS)
+                elif self.stopping.is_set():
+                    raise Stopped("it was stopped on the node")
                 elif time.monotonic() > end:
                     raise StepError("a command did not finish in time")
                 events = selector.select(0 if ended else 0.1 if selector.get_map() else 0.005)

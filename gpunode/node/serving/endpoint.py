@@ -205,7 +205,7 @@ class Endpoint:
             if waited > patience:
                 raise StepError(f"the engine was not ready after {waited:.0f} s")
             self.job.progress(f"waiting for the engine to load ({waited:.0f} s)")
-            time.sleep(0.2)
+            time.sleep(min(0.05 + waited / 50, 0.2))  # a small model loads at once
 
     def problems(self) -> list[str]:
         """Returns what is wrong with the engine and its monitor, given that they run."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gpunode.common import files
 from gpunode.common.params.engine import EngineParams, EngineResult
 from gpunode.common.params.models import without_models
 from gpunode.common.params.step import Context, Nothing, Secrets
 from gpunode.node import engines, services
 from gpunode.node.install import installations, tools
+from gpunode.node.job.alongside import alongside
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Job
 
@@ -34,19 +34,19 @@ def check(job: EngineJob) -> list[str]:
 
 
 def apply(job: EngineJob) -> EngineResult:
+    def install_helpers(own: Job) -> None:
+        tools.caddy(own, job.params["caddy"])
+        services.manager(job.layout).prepare(own)
+
     engine = _engine(job)
-    binary = engine.ensure_installed(in_doubt=True)
-    engine.expect_supported(binary)
-    tools.caddy(job, job.params["caddy"])
-    services.manager(job.layout).prepare(job)
+    with alongside(job, install_helpers):
+        binary = engine.ensure_installed(in_doubt=True)
+        engine.expect_supported(binary)
     return {"binary": str(binary)}
 
 
 def remove(job: EngineJob) -> None:
-    engine = _engine(job)
-    for installation in files.children(engine.installation.parent):
-        engine.uninstall(installation)
-    files.remove(engine.installation.parent)
+    _engine(job).uninstall_all()
 
 
 CODE = StepCode(check, apply, remove, is_interruptible=True)

@@ -38,7 +38,7 @@ def _install(job: MetricsJob) -> Path:
     version, binary = settings["version"], _folder(job) / "node_exporter"
     name = f"node_exporter-{version}.linux-{for_architecture('amd64', 'arm64')}.tar.gz"
     release = Release(job, "prometheus/node_exporter", f"v{version}", settings)
-    tools.unpack_release(job, release.fetch(name, "sha256sums.txt"), binary.parent, strip=1)
+    tools.unpack_release(job, release.asset(name, "sha256sums.txt"), binary.parent, strip=1)
     return binary
 
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from gpunode.common.params.router import RouterParams, RouterSecrets
     from gpunode.common.params.serve import ServeContext, ServeParams
     from gpunode.common.params.step import Context, Secrets
-    from gpunode.common.params.volume import VolumeParams
+    from gpunode.common.params.volume import VolumeContext, VolumeParams
     from gpunode.common.params.wireguard import WireGuardParams, WireGuardSecrets
 
 LIMITS: StepKind[LimitsParams, LimitsContext, Secrets] = StepKind(
@@ -49,18 +49,19 @@ BASE: StepKind[BaseParams, BaseContext, BaseSecrets] = StepKind(
     late=(Late.API_KEYS, Late.ROUTER_KEYS, Late.TUNNEL_KEYS, Late.CLUSTER_GUARD),
     is_announced=False,
 )
-DRIVER: StepKind[DriverParams, DriverContext, Secrets] = StepKind("driver")
-VOLUME: StepKind[VolumeParams, Context, Secrets] = StepKind("volume", late=(Late.DEVICE,))
+DRIVER: StepKind[DriverParams, DriverContext, Secrets] = StepKind("driver", activity="driver")
+VOLUME: StepKind[VolumeParams, VolumeContext, Secrets] = StepKind("volume", late=(Late.DEVICE,))
 ENGINE: StepKind[EngineParams, Context, Secrets] = StepKind(
     "engine",
+    activity="engine install",
     revision=2,
     is_used_by_clients=True,
-    waits_for_volume=False,
     on_change=OnChange.PREPARES,
     is_announced=False,
 )
 MODELS: StepKind[ModelsParams, ModelsContext, Secrets] = StepKind(
     "models",
+    activity="model download",
     late=(Late.COMMITS,),
     is_used_by_clients=True,
     on_change=OnChange.PREPARES,
@@ -69,6 +70,7 @@ MODELS: StepKind[ModelsParams, ModelsContext, Secrets] = StepKind(
 SERVE: StepKind[ServeParams, ServeContext, Secrets] = StepKind(
     "serve",
     title="the engine {subject}",
+    activity="load and test",
     revision=3,
     late=(Late.API_KEYS, Late.LOCAL_PORT, Late.CLUSTER_RANK),
     is_used_by_clients=True,
@@ -108,6 +110,7 @@ METRICS: StepKind[MetricsParams, Context, Secrets] = StepKind("metrics")
 CUSTOM: StepKind[CustomParams, CustomContext, CustomSecrets] = StepKind(
     "custom",
     title="the step {subject}",
+    activity="your steps",
     uploads=Uploads.FILES,
     hides_url_secrets=False,  # gpunode downloads nothing for it, and its parameters are the user's
     on_change=OnChange.RUNS_AGAIN,
@@ -116,6 +119,7 @@ CUSTOM: StepKind[CustomParams, CustomContext, CustomSecrets] = StepKind(
 AGENT: StepKind[AgentParams, AgentContext, AgentSecrets] = StepKind(
     "agent",
     title="the agent {subject}",
+    activity="agents",
     late=(Late.AGENT_SETTINGS,),
     uploads=Uploads.PROGRAM,
     outliner=outlines.of_agent_step,

@@ -19,6 +19,8 @@ S = TypeVar("S", bound=Secrets)
 # Parameters that mypy has checked against their kind's type. Only a `StepKind` makes them.
 CheckedParams = NewType("CheckedParams", Mapping[str, object])
 
+SETUP = "setup"
+
 
 class Late(enum.Enum):
     """Names an input that the plan cannot know. The components add it to the step."""
@@ -79,6 +81,7 @@ class StepKind(Generic[P, C, S]):
 
     name: str  # of its module in `gpunode.node.steps`
     title: str = "the step {name}"  # `{subject}` is what follows the dot in the step's name
+    activity: str = SETUP  # what its time counts as in the last line of an `up`
     revision: int = 1  # raise it when the kind's code must run again on existing nodes
     late: tuple[Late, ...] = ()
     uploads: Uploads | None = None

@@ -7,7 +7,7 @@ from gpunode.plan.steps.step import StepPlan
 
 
 def with_volume(steps: list[StepPlan], models_dir: str | None) -> list[StepPlan]:
-    """Adds the step, and makes whatever may write models wait for it."""
+    """Adds the step, and makes whatever may write to the volume wait for it."""
     params: VolumeParams = {"models_dir": models_dir} if models_dir else {}
     early = {step.name for step in steps if not kinds.named(step.kind).waits_for_volume}
     return waiting_for(kinds.VOLUME.plan(params), steps, but=early)

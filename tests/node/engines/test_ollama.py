@@ -1,19 +1,67 @@
-"""An Ollama that is too old is refused: in the preview if written, else on the node."""
+"""How Ollama gets its models, and that one that is too old is refused."""
 
+import json
 import sys
 
 import pytest
 
 from gpunode.common.software import ollama
 from gpunode.common.step_errors import StepError
+from gpunode.node.engines.ollama_store import Store
+from gpunode.node.serving import loopback
 from gpunode.spec.loading.problems import SpecError
 from tests.support import assets, shapes
+from tests.support.downloads import digest
 from tests.support.job_node import JobNode
 from tests.support.model_nodes import engine_on_a_node, fetched_weights
 from tests.support.plans import judged, node
 
 PARTS = ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
 HEADER = shapes.gguf_header("llama", {})
+
+
+def blobs_of(engine):
+    """The blobs of its model, which are all that its store may hold."""
+    store = Store(engine.folder / "ollama")
+    layers = store.layers(engine.ledger.entry(engine.models[0])["manifest"])
+    assert set(layers) == set(store.blobs.iterdir())
+    assert not list(engine.folder.glob("ollama-files/*"))
+    return sorted(path.name for path in layers)
+
+
+def with_ollama(folder, downloads, model):
+    install = {"path": str(assets.conda("ollama") / "bin/ollama")}
+    return engine_on_a_node(folder, downloads, "ollama", model=model, install=install)
+
+
+def test_a_gguf_becomes_the_model_that_ollama_would_make_without_passing_its_import(
+    tmp_path, downloads, monkeypatch
+):
+    """Newer versions than the tests' copy each file that they are given to import."""
+    file, asked, request = downloads.add_file("a.gguf", assets.chat_model()), [], loopback.request
+
+    def noting(port, path, body=None, **options):
+        asked.append(body)
+        return request(port, path, body, **options)
+
+    monkeypatch.setattr(loopback, "request", noting)
+    engine = with_ollama(tmp_path, downloads, file)
+    usual = Store(assets.ollama_store())
+    assert blobs_of(engine) == sorted(path.name for path in usual.layers(usual.manifest("smol")))
+    assert "files" in json.dumps(asked) and file["sha256"] not in json.dumps(asked)
+
+
+@pytest.mark.parametrize("refused", [None, "manifests/latest", "blobs"])
+def test_ollama_pulls_only_what_its_registry_gives_nobody_else(tmp_path, downloads, refused):
+    name = downloads.add_registry()
+    weights = f"/v2/library/smol/blobs/sha256:{digest(assets.chat_model())}"
+    if refused:
+        path = weights if refused == "blobs" else f"/v2/library/smol/{refused}"
+        downloads.refusals[path] = [(401, {}, b"")]
+    engine = with_ollama(tmp_path, downloads, {"ollama": name, "name": "smol"})
+    assert weights.rpartition("/")[2].replace(":", "-") in blobs_of(engine)
+    agents = {headers["User-Agent"].partition("/")[0] for headers in downloads.fetched(weights)}
+    assert ("ollama" in agents) == bool(refused)
 
 
 def test_parts_are_refused_in_preview_for_an_ollama_that_cannot_join_them(downloads):
