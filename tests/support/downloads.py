@@ -10,6 +10,7 @@ import json
 import re
 import shutil
 import socket
+import ssl
 import sys
 import threading
 import urllib.parse
@@ -31,7 +32,7 @@ def _open(content):
     return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
 
 
-def _size(content):
+def size_of(content):
     return content.stat().st_size if isinstance(content, Path) else len(content)
 
 
@@ -53,7 +54,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def handle(self):
         self._waits = {}  # a connection keeps its pace from one request to the next
         self.server.connections += 1
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def log_message(self, *arguments):
@@ -139,9 +140,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class Downloads(http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, address="127.0.0.1"):
+    def __init__(self, address="127.0.0.1", tls=None):
         super().__init__((address, 0), _Handler)
-        self.url = f"http://{address}:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+        self.url = f"http{'s' if tls else ''}://{address}:{self.server_port}"
         self.files, self.redirects, self.tokens = {}, {}, {}
         self.queries = {}  # a path, and the query that it is served with
         self.login = None  # user:password, which all other paths then want
@@ -210,7 +213,12 @@ class Downloads(http.server.ThreadingHTTPServer):
     def add_repository(self, name, files, token=None, sizes=None, commit=_COMMIT):
         """`sizes` are listed in place of the files' own."""
         tree = [
-            {"type": "file", "path": file, "size": _size(content), "lfs": {"oid": digest(content)}}
+            {
+                "type": "file",
+                "path": file,
+                "size": size_of(content),
+                "lfs": {"oid": digest(content)},
+            }
             | ({"size": sizes[file]} if file in (sizes or {}) else {})
             for file, content in files.items()
         ]

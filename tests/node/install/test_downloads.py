@@ -1,4 +1,4 @@
-"""Files, releases and helper programs are downloaded, resumed and verified."""
+"""Files, releases and helper programs are downloaded and verified."""
 
 import os
 import platform
@@ -21,15 +21,6 @@ def job(tmp_path, downloads):
     versions = {name: {"version": version} for name, version in TOOL_VERSIONS.items()}
     context = {"github": downloads.url, "hub": downloads.url, "tools": versions}
     return Job(Layout("user", tmp_path, tmp_path), "test", {}, {}, context, {})
-
-
-@pytest.mark.parametrize("left_over", [CONTENT[:500], CONTENT, b"of another file"])
-def test_a_download_goes_on_from_what_is_there(tmp_path, job, downloads, left_over):
-    file = downloads.add_file("a", CONTENT)
-    (tmp_path / "a.part").write_bytes(left_over)
-    download.fetch(job, file["url"], tmp_path / "a", file["sha256"])
-    assert (tmp_path / "a").read_bytes() == CONTENT
-    assert downloads.fetched("/a")[0]["Range"].startswith(f"bytes={len(left_over)}-")
 
 
 def test_a_wrong_checksum_leaves_no_file(tmp_path, job, downloads):
