@@ -1,0 +1,1 @@
+"""Benchmarks of a node's downloads. They run on loopback, without hosts."""
