@@ -87,13 +87,26 @@ def test_renamed_steps_and_agents_keep_their_data(stack, home):
     assert own.read_text() == "the user's" and own.stat().st_mode & 0o777 == 0o640
 
 
+def a_script_too_long_for_pulumi_is_named(stack, steps):
+    """Returns the step that the error advises."""
+    script = "# a comment\n" * 12_000 + "echo ran >>log\n"
+    text = with_steps(stack, steps | {"long": script}).gpunode("review", ok=False)
+    assert "gpunode:groups.dev.steps.long: is the largest part" in text and "upload" in text
+    (stack.folder / "long.sh").write_text(script)
+    return {"upload": {"from": "long.sh", "to": "long.sh"}, "run": "bash long.sh"}
+
+
 def test_an_upload_follows_its_folder_and_spares_what_was_edited(stack, home):
     source = stack.folder / "app"
     source.mkdir()
     for name in ("__init__.py", AWKWARD, "gone", "run"):
         (source / name).write_text(name)
     (source / "run").chmod(0o755)
-    with_steps(stack, {"app": {"upload": {"from": "app", "to": "srv/app"}}}).up()
+    steps = {"app": {"upload": {"from": "app", "to": "srv/app"}}}
+    steps["long"] = a_script_too_long_for_pulumi_is_named(stack, steps)
+    with_steps(stack, steps).up()
+    assert (home / "log").read_text() == "ran\n"
+    assert "__init__" not in stack.pulumi("stack", "export")
     target = home / "srv/app"
     assert {p.name: p.read_text() for p in target.iterdir()} == {
         p.name: p.name for p in source.iterdir()
