@@ -1,6 +1,7 @@
 """Rented machines through the real engine. The clouds are simulators, and their machines hosts."""
 
 import json
+import re
 import shlex
 import threading
 import time
@@ -123,7 +124,7 @@ def test_a_volume_outlives_its_machines_and_spares_the_download(stack, clouds, d
     )
     downloads.add_makers()
     cloud.switch_on("apt_locked", 1)
-    keys = {"volume": {"size_gb": 1}, "engines": engines, "models_dir": "/srv/my models"}
+    keys = {"volume": {"size_gb": 16}, "engines": engines, "models_dir": "/srv/my models"}
     chat = group("hyperstack", {"flavor": "n3-H100x1", "spot": True}, **keys)
     stack.configure({"chat": chat}).up()
     [vm] = cloud.machines()
@@ -137,20 +138,22 @@ def test_a_volume_outlives_its_machines_and_spares_the_download(stack, clouds, d
     cloud.remove(vm)  # reclaimed
     again = stack.up()
     assert again.changes["chat-0/machine"] == "create" and "smol answers" in again.text
+    assert re.search(r"chat-0.* took .*: machine .*, login .*, load and test ", again.text)
     assert note(stack) == ["made"]
 
-    assert "(1 GB) is kept, and bills $0.0001 an hour" in stack.destroy().text
+    assert "(16 GB) is kept, and bills $0.0015 an hour" in stack.destroy().text
     [volume] = cloud.volumes.values()
     assert sorted(cloud.leftovers()) == sorted([volume["name"], volume["environment"]["name"]])
     adopted = stack.up().text
     assert "adopting gpunode-" in adopted and "smol answers" in adopted
     assert downloads.times_fetched("/cdn/test/smol/smol-Q8_0.gguf") == 1
+    assert downloads.times_fetched("ollama-linux-amd64.tar.zst") == 1
 
     stack.destroy()
     with cloud.disk_file(volume).open("r+b") as disk:
         disk.write(unknown := b"data of no known kind".ljust(4096))
     failed = stack.up(ok=False).text
-    assert "holds data but no file system" in failed and "bills $2.0068 an hour" in failed
+    assert "holds data but no file system" in failed and "bills $2.0083 an hour" in failed
     with cloud.disk_file(volume).open("rb") as disk:
         assert disk.read(4096) == unknown
 

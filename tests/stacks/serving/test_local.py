@@ -88,6 +88,11 @@ def test_up_does_what_the_preview_said_and_reports_the_test(stack):
     assert "tokens/s" in stack.first_up.text
 
 
+def test_up_says_where_its_time_went_and_a_preview_does_not(stack):
+    told = r"dev-0 took .*: .*(engine install|model download) [^,]+, load and test \d"
+    assert re.search(told, stack.first_up.text) and " took " not in stack.first_preview.text
+
+
 def test_progress_is_on_the_resources_row(stack):
     rows = [line for line in stack.first_up.text.splitlines() if "starting engine.ollama" in line]
     assert rows and all("dev-0/serve.ollama" in row for row in rows)
@@ -184,7 +189,8 @@ def test_an_engines_environment_stays_text(stack):
 def test_a_second_up_changes_nothing(stack):
     before = engine_pids(stack)
     assert stack.preview("--expect-no-changes").changes == {}
-    assert stack.up("--expect-no-changes").changes == {}
+    again = stack.up("--expect-no-changes")
+    assert again.changes == {} and " took " not in again.text
     assert engine_pids(stack) == before
 
 
