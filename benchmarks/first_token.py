@@ -1,7 +1,10 @@
 """From a bare host to a client's first token, by gpunode and by a shell script."""
 
+import os
+import re
 import secrets
 import shlex
+import shutil
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +12,16 @@ from pathlib import Path
 from benchmarks import serving
 from benchmarks.figures import Figure
 from benchmarks.lab import Lab, expect, up
-from benchmarks.meter import measure
-from tests.support import assets
+from benchmarks.meter import measure, say
+from gpunode.common import Json
+from tests.support import assets, link
 from tests.support.machines.hosts import Host
 
 _SCRIPT = Path(__file__).parent / "peers" / "install.sh"
 _SCRIPTS_PORT = 8000
 _ROUNDS = 3
-_THROTTLED_SECONDS = 60
+_LEAST_SECONDS = 120
+_PADDED_BYTES = 5_400_000_000  # with llama.cpp and Caddy, just over that at the link's speed
 
 
 def _first_token(host: Host, port: int, key: str) -> None:
@@ -24,12 +29,13 @@ def _first_token(host: Host, port: int, key: str) -> None:
     expect('"content":"The"' in reply, f"the answer is {reply}")
 
 
-def _by_gpunode(lab: Lab) -> float:
+def _by_gpunode(lab: Lab, model: Json | None = None) -> float:
     [host] = lab.start(1)
-    stack = serving.stack_for(lab, host)
+    stack = serving.stack_for(lab, host, model)
 
     def work() -> None:
-        up(stack)
+        for told in re.findall(r"\S+ took .*", up(stack))[-1:]:
+            say(f"  {told}")
         port, _, key = serving.endpoint(host)
         _first_token(host, port, key)
 
@@ -60,11 +66,21 @@ def at_full_speed(lab: Lab) -> Iterator[Figure]:
     yield Figure("Nothing to first token", ours, peer="shell script", theirs=theirs, at_most=1.15)
 
 
-def throttled(lab: Lab) -> Iterator[Figure]:
-    for name in ("ENGINE", "MODEL"):
-        path = serving.sources(lab)[name]["url"].removeprefix(lab.downloads.url)
-        lab.downloads.seconds[path] = _THROTTLED_SECONDS
-    ours, theirs = _by_gpunode(lab), _by_script(lab)
-    expect(ours > _THROTTLED_SECONDS, "the downloads were not throttled")
-    what = f"The same, with two downloads of {_THROTTLED_SECONDS} s"
-    yield Figure(what, ours, peer="shell script", theirs=theirs, at_most=0.7)
+def _padded_model(lab: Lab) -> Json:
+    """The real model, followed by zeros that are downloaded, verified and mapped like weights."""
+    path = Path(shutil.copy(assets.chat_model(), lab.folder))
+    os.truncate(path, _PADDED_BYTES)
+    source: Json = lab.downloads.add_file("padded/smol.gguf", path)
+    return source
+
+
+def over_a_slow_link(lab: Lab) -> Iterator[Figure]:
+    files = serving.sources(lab) | {"MODEL": _padded_model(lab)}
+    paths = [source["url"].removeprefix(lab.downloads.url) for source in files.values()]
+    size = sum(lab.downloads.files[path].stat().st_size for path in paths)
+    lab.downloads.link = link.throttled()
+    floor = size / lab.downloads.link.per_second
+    ours = _by_gpunode(lab, files["MODEL"])
+    expect(ours > floor >= _LEAST_SECONDS, f"the downloads took less than {floor:.0f} s")
+    what = f"The same, with {size / 1e9:.1f} GB from the throttled server"
+    yield Figure(what, ours, peer="the link's own time", theirs=floor, at_most=1.15)

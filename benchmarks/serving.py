@@ -28,9 +28,9 @@ def sources(lab: Lab) -> dict[str, Json]:
     }
 
 
-def stack_for(lab: Lab, host: Host) -> Stack:
+def stack_for(lab: Lab, host: Host, model: Json | None = None) -> Stack:
     files = sources(lab)
-    engine = {"model": files["MODEL"], "device": "cpu", "context": 512, "args": ONE_THREAD}
+    engine = {"model": model or files["MODEL"], "device": "cpu", "context": 512, "args": ONE_THREAD}
     return lab.stack([host], {"engines": {"llamacpp": engine | files["ENGINE"]}})
 
 
