@@ -126,7 +126,7 @@ class Partial:
             self._saved = held
 
     def stop(self) -> None:
-        """Refuses further data. Readers come to their end."""
+        """Refuses further data. Readers go on only if the file is whole."""
         with self._writing, self._grown:
             self._is_stopped = True
             self._grown.notify_all()
@@ -135,7 +135,8 @@ class Partial:
         """Returns how many bytes can be read from `position` on, which is 0 only at the end."""
         with self._grown:
             self._grown.wait_for(lambda: self.unbroken > position or self._is_stopped)
-        return self.unbroken - position
+        # A reader that is far behind would delay the failure, and keep the file's space taken.
+        return 0 if self._is_stopped and not self.is_whole else self.unbroken - position
 
     def stream(self) -> IO[bytes]:
         """Returns the file's bytes in order, as they arrive."""

@@ -112,8 +112,8 @@ class Transfer:
                 f"{partial.target.name} needs {missing / 1e9:.1f} GB and {folder} has "
                 f"{free / 1e9:.1f} GB free; free some space or set models_dir"
             )
-        if answer.end != partial.size:
-            partial.save()
+        if answer.end != partial.size or partial.size > lanes.FIRST_RANGE:
+            partial.save()  # before another connection leaves a gap
         return answer
 
     def _open(self, lane: Lane) -> Answer:

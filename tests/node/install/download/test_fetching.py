@@ -308,6 +308,19 @@ class TestAConsumer:
         with pytest.raises(StepError, match=told):
             download.fetch(job, url, target, sha256, consume=consume)
 
+    def test_it_is_given_no_more_once_the_download_has_failed(self, job, downloads, target):
+        target.parent.mkdir()
+        target.with_name("a.part").write_bytes(CONTENT)
+        read = []
+
+        def consume(stream):
+            eventually(lambda: stream.raw._partial._is_stopped, PATIENCE)
+            read.append(stream.read())
+
+        with pytest.raises(StepError, match="HTTP 404"):
+            download.fetch(job, f"{downloads.url}/gone", target, SHA256, consume=consume)
+        assert read == [b""] and target.with_name("a.part").read_bytes() == CONTENT
+
     def test_a_stop_does_not_wait_for_the_rest(self, job, downloads, url, target):
         gate = downloads.hooks[PATH] = Gate(lambda request: start_of(request) > 0)
 
