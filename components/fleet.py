@@ -24,6 +24,7 @@ from components.settings import all_keys
 from components.settled import settled
 from dynamic_providers._pulumi import config
 from dynamic_providers._shared.past import first_names, past
+from dynamic_providers._shared.timeline import summary
 from dynamic_providers.api_key import ApiKey
 from dynamic_providers.disks import Disks
 from dynamic_providers.identity import Identity
@@ -111,6 +112,7 @@ class Fleet(pulumi.ComponentResource):
         ledger.declare(f"{name}/ledger", self.nodes, self)
         expect_applied(self.nodes.values())
         described = asyncio.ensure_future(self._describe_nodes())
+        summary.tell_at_the_end(described, [node.name for node in plan.nodes if node.rental])
         self.outputs: dict[str, pulumi.Input[Any]] = {
             "schema": SCHEMA,
             "endpoints": pulumi.Output.from_input(self._endpoints(described, plan.router)),

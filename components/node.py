@@ -10,6 +10,7 @@ from components.cluster import Cluster
 from components.keyring import Keyring
 from components.provisioning import Provisioning
 from components.settled import settled
+from dynamic_providers._pulumi import stack_traces
 from gpunode.common.facts import HostSummary
 from gpunode.common.params.agent import AgentResult
 from gpunode.common.params.driver import DriverResult
@@ -50,7 +51,8 @@ class GpuNode(pulumi.ComponentResource):
         engines: dict[str, list[str]] | None = None,
     ) -> None:
         opts = renaming.aliases(plan).merge(opts)
-        super().__init__("gpunode:index:GpuNode", plan.name, None, opts)
+        with stack_traces.left_out():
+            super().__init__("gpunode:index:GpuNode", plan.name, None, opts)
         self.plan = plan
         self.machine = machines.make(plan, fleet_context, self)
         self.provisioning = Provisioning(

@@ -12,6 +12,7 @@ from components.machines import Machine
 from components.machines.rented import in_its_cloud, lone_limits
 from components.node_access import NodeAccess
 from components.routing import Routing
+from dynamic_providers._pulumi import stack_traces
 from dynamic_providers._shared.handover import Plans
 from dynamic_providers._shared.resource import later
 from dynamic_providers.host import Host
@@ -56,6 +57,15 @@ def _resource_for(step: StepPlan) -> type[Step]:
     return LimitsStep if Late.CLOUD in late else RouterStep if Late.ROUTER_TABLE in late else Step
 
 
+def _needs_plans(step: StepPlan, is_in_a_fleet: bool) -> bool:
+    """A run with `--target` may check a step and not its Host.
+
+    In a Fleet, the provider then finds the user's other steps in the stack file.
+    """
+    kind = kinds.named(step.kind)
+    return Late.CLUSTER_RANK in kind.late or (kind.is_users and not is_in_a_fleet)
+
+
 class Provisioning(pulumi.ComponentResource):
     """`token` is the stack's: a host that carries another is refused.
 
@@ -80,7 +90,8 @@ class Provisioning(pulumi.ComponentResource):
                 f"{plan.name}: gpunode cannot park a machine that the program rents, so it would "
                 "go on billing; remove limits and state"
             )
-        super().__init__("gpunode:index:Provisioning", plan.name, None, opts)
+        with stack_traces.left_out():
+            super().__init__("gpunode:index:Provisioning", plan.name, None, opts)
         inside = pulumi.ResourceOptions(parent=self, deleted_with=machine.deleted_with)
         shared: NodeContext = {
             "usd_per_hour": later(machine.usd_per_hour),
@@ -161,7 +172,7 @@ class Provisioning(pulumi.ComponentResource):
                 context=cast(StepContext, shared | where) | {"group": plan.group},
                 is_parked=is_held if is_scaled else is_parked,
                 workers=workers,
-                plans=plans,
+                plans=plans if _needs_plans(step, is_in_a_fleet=engines is not None) else None,
                 opts=inside.merge(pulumi.ResourceOptions(depends_on=earlier)),
             )
         self.register_outputs({})

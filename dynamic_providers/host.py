@@ -32,9 +32,11 @@ from gpunode.state.resources.host import (
     HostInputs,
     HostOutputs,
     HostProperties,
+    ShownHost,
     generation_of,
     is_in_a_cloud,
     no_host,
+    shown_of,
 )
 
 Props = TypeVar("Props", bound=HostInputs)
@@ -182,7 +184,12 @@ def _update_owned(olds: HostProperties | None, news: HostInputs) -> HostProperti
 class HostLifecycle(Lifecycle[HostInputs, HostProperties]):
     OUTPUTS = ("facts", "problem", "parked", "pending", "failure")
     SECRET_OUTPUTS = ("connection",)
+    DECLARED = ("machine", "login", "owner")
+    SECRET_INPUTS = ("secrets",)
     COMPARED = ("machine", "login", "secrets", "needs", "owner")
+
+    def shown(self, inputs: HostInputs) -> ShownHost:
+        return shown_of(inputs)
 
     def identity(self, props: HostInputs) -> str:
         return f"{props['title']} on {props['machine']}"

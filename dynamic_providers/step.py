@@ -14,15 +14,17 @@ from dynamic_providers._shared.parked import pending, presence, step_nodes, waki
 from dynamic_providers._shared.resource import StoredResource, later, secret
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import Rollout, this_run
+from gpunode.common import listings
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params.changes import affecting_engine, affecting_service
 from gpunode.plan.steps import kinds
-from gpunode.plan.steps.step import Late, StepPlan
+from gpunode.plan.steps.step import StepPlan
 from gpunode.remote.errors import NodeError, NoLogin
 from gpunode.state.login import Connection
 from gpunode.state.resources.base import Dump, load
 from gpunode.state.resources.condition import IN_PLACE
 from gpunode.state.resources.step import (
+    ShownStep,
     StepContext,
     StepInputs,
     StepProperties,
@@ -30,6 +32,7 @@ from gpunode.state.resources.step import (
     is_pending,
     machine_of,
     request_of,
+    shown_of,
     workers_of,
 )
 
@@ -154,7 +157,15 @@ def _remove(olds: StepInputs) -> None:
 class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
     OUTPUTS = ("result", "pending", "failure")
     SECRET_OUTPUTS = ("applied",)  # a weak secret could be guessed from it
+    DECLARED = ("machine", "params", "workers")
+    SECRET_INPUTS = ("secrets", "connection", "worker_connections")
     COMPARED = ("node", "machine", "revision", "params", "workers", "condition")
+
+    def shown(self, inputs: StepInputs) -> ShownStep:
+        return shown_of(inputs)
+
+    def upgraded(self, olds: StepProperties) -> StepProperties:
+        return olds | {"params": listings.upgraded(olds["params"])}
 
     def check(self, olds: StepInputs | None, news: StepInputs) -> None:
         if not olds:  # a new step has no diff
@@ -164,6 +175,7 @@ class StepLifecycle(Lifecycle[StepInputs, StepProperties]):
         changed = super().changes(olds, news)
         if pending.lasting(olds["secrets"]) != pending.lasting(news["secrets"]):
             changed.append("secrets")
+            ResourceLog(news).note("a key or a secret changes")  # Pulumi's diff cannot show it
         changed += step_nodes.other_connections(olds, news)
         # A node that leaves is drained for as long as the state and its own record say.
         if olds["context"].get("drain") != news["context"].get("drain"):
@@ -319,7 +331,7 @@ class Step(StoredResource, module="gpunode", name="Step"):
         context: StepContext,
         is_parked: pulumi.Input[bool | None],
         workers: Sequence[Worker],
-        plans: Plans,
+        plans: Plans | None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         inputs: StepInputs = {
@@ -343,7 +355,4 @@ class Step(StoredResource, module="gpunode", name="Step"):
             }
             connections = pulumi.Output.all(**{w.node: w.connection for w in workers})
             inputs["worker_connections"] = later(connections)
-        # A run with `--target` may check this step and not its Host.
-        kind = kinds.named(plan.kind)
-        handed = plans if kind.is_users or Late.CLUSTER_RANK in kind.late else None
-        super().__init__(self.LIFECYCLE, f"{node}/{plan.name}", inputs, opts, node, handed)
+        super().__init__(self.LIFECYCLE, f"{node}/{plan.name}", inputs, opts, node, plans)

@@ -18,9 +18,10 @@ from dynamic_providers._shared.lifecycle import Lifecycle
 from dynamic_providers._shared.pausing import PAUSING
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import this_run
+from dynamic_providers._shared.timeline import spans
 from gpunode.common.errors import GpunodeError
 from gpunode.state import properties
-from gpunode.state.resources.base import Inputs
+from gpunode.state.resources.base import Inputs, context_of
 
 
 def _unpacked(props: dict[str, Any]) -> Inputs:
@@ -32,6 +33,37 @@ def _lifecycle(props: Inputs) -> Lifecycle[Inputs, Inputs]:
     return cast("Lifecycle[Inputs, Inputs]", module.LIFECYCLE)
 
 
+def _stored(props: dict[str, Any]) -> Inputs:
+    """Returns the properties of a resource that is in the state."""
+    olds = _unpacked(props)
+    return _lifecycle(olds).upgraded(olds)
+
+
+def _outputs(props: Inputs) -> dict[str, Any]:
+    """Marks the secrets at once. Pulumi does that a moment later, and may save the state first."""
+    hidden = _lifecycle(props).secrets()
+    packed = properties.pack(props).items()
+    return {key: values.as_secret(value) if key in hidden else value for key, value in packed}
+
+
+def _key(props: dict[str, Any]) -> tuple[str, str]:
+    """Two fleets in one program may use one title, but not on one machine."""
+    machine = props.get("machine", "")
+    return props["title"], "" if values.is_unknown(machine) else machine
+
+
+def _whole(news: dict[str, Any], olds: Inputs | None = None) -> Inputs:
+    """Completes the inputs that Pulumi stores with the others that `check` was handed."""
+    if "lifecycle" in news:  # nothing is left out
+        return _unpacked(news)
+    if checked := this_run().inputs.get(_key(news)):
+        return checked
+    # A refresh, and a replacement's look at its dependents, ask for a diff without a check.
+    assert olds
+    whole = {**_lifecycle(olds).inputs(olds), **_unpacked(news), "context": context_of(olds)}
+    return cast(Inputs, whole)
+
+
 @contextlib.contextmanager
 def _noting_failure(props: Inputs) -> Iterator[None]:
     try:
@@ -41,6 +73,17 @@ def _noting_failure(props: Inputs) -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def _changing(news: Inputs) -> Iterator[None]:
+    with (
+        errors.plain_errors(news),
+        _noting_failure(news),
+        resource_log.operation(news),
+        spans.measuring(news),
+    ):
+        yield
+
+
 def _take_over(handed: handover.Handover, title: str) -> None:
     if handed.get("is_incomplete", False):
         raise GpunodeError(
@@ -48,6 +91,7 @@ def _take_over(handed: handover.Handover, title: str) -> None:
         )
     if node := handed.get("node"):
         this_run().nodes[title] = node
+        this_run().times_file = handed.get("times_file", "")
         if plans := handed.get("plans"):
             this_run().learn(node, json.loads(plans))
 
@@ -81,7 +125,7 @@ class Provider(dynamic.ResourceProvider):
 
     def check(self, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.CheckResult:
         handed: handover.Handover = _news.pop(handover.KEY, {})
-        news = _unpacked(_news)
+        news = _unpacked(_news | handed.get("inputs", {}))
         with errors.plain_errors(news):
             _take_over(handed, news["title"])
             _note_replacement(news, bool(_olds), handed.get("is_in_state", False))
@@ -89,6 +133,9 @@ class Provider(dynamic.ResourceProvider):
             if identity := lifecycle.identity(news):
                 this_run().declared.add((news["lifecycle"], identity))
             lifecycle.check(_unpacked(_olds) or None, news)
+        if lifecycle.DECLARED:
+            this_run().inputs[_key(dict(news))] = news
+            _news = properties.pack(lifecycle.shown(news))
         return dynamic.CheckResult(_news, [])
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
@@ -96,7 +143,8 @@ class Provider(dynamic.ResourceProvider):
         # input that draws on the old resource. A context is never the reason for a change.
         if values.is_unknown(_news.get("context")):
             _news = _news | {"context": _olds["context"]}
-        olds, news = _unpacked(_olds), _unpacked(_news)
+        olds = _stored(_olds)
+        news = _whole(_news, olds)
         with errors.plain_errors(news):
             PAUSING.learn(olds)
             lifecycle = _lifecycle(news)
@@ -107,15 +155,15 @@ class Provider(dynamic.ResourceProvider):
         )
 
     def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
-        news = _unpacked(props)
-        with errors.plain_errors(news), _noting_failure(news), resource_log.operation(news):
+        news = _whole(props)
+        with _changing(news):
             PAUSING.before(news)
             made = _lifecycle(news).create(news)
             PAUSING.after(None, made)
-        return dynamic.CreateResult(news["title"], properties.pack(made))
+        return dynamic.CreateResult(news["title"], _outputs(made))
 
     def read(self, id_: str, props: dict[str, Any]) -> dynamic.ReadResult:
-        olds = _unpacked(props)
+        olds = _stored(props)
         try:
             with errors.plain_errors(olds), resource_log.operation(olds):
                 PAUSING.learn(olds)
@@ -127,22 +175,22 @@ class Provider(dynamic.ResourceProvider):
             return dynamic.ReadResult(id_, props)
         if found is None:
             return dynamic.ReadResult("", {})
-        before, inputs = lifecycle.inputs(olds), lifecycle.inputs(found)
+        before, inputs = (lifecycle.shown(lifecycle.inputs(p)) for p in (_unpacked(props), found))
         drifted = properties.pack(inputs) if inputs != before else None
-        return dynamic.ReadResult(id_, properties.pack(found), drifted)
+        return dynamic.ReadResult(id_, _outputs(found), drifted)
 
     def update(
         self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]
     ) -> dynamic.UpdateResult:
-        olds, news = _unpacked(_olds), _unpacked(_news)
-        with errors.plain_errors(news), _noting_failure(news), resource_log.operation(news):
+        olds, news = _stored(_olds), _whole(_news)
+        with _changing(news):
             PAUSING.before(olds, news)
             changed = _lifecycle(news).update(olds, news)
             PAUSING.after(olds, changed)
-        return dynamic.UpdateResult(properties.pack(changed))
+        return dynamic.UpdateResult(_outputs(changed))
 
     def delete(self, _id: str, _props: dict[str, Any]) -> None:
-        olds = _unpacked(_props)
+        olds = _stored(_props)
         with errors.plain_errors(olds), resource_log.operation(olds):
             lifecycle = _lifecycle(olds)
             if (olds["lifecycle"], lifecycle.identity(olds)) not in this_run().declared:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import pulumi
 from pulumi import dynamic
 from pulumi.output import Unknown
+from pulumi.runtime import rpc
 from pulumi.runtime.sync_await import _sync_await
 
 T = TypeVar("T")
@@ -14,6 +15,11 @@ T = TypeVar("T")
 def is_unknown(value: object) -> bool:
     """Says whether a property that a provider was given is not known until a later step."""
     return isinstance(value, Unknown)
+
+
+def as_secret(value: object) -> object:
+    """Marks a property that a provider returns as a secret."""
+    return {rpc._special_sig_key: rpc._special_secret_sig, "value": value}
 
 
 async def is_known(output: pulumi.Output[T]) -> bool:

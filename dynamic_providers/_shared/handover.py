@@ -24,4 +24,6 @@ class Handover(TypedDict, total=False):
     node: str | None  # that the resource belongs to
     is_in_state: bool
     is_incomplete: bool  # an input comes from a resource that `--target` has skipped
+    inputs: dict[str, object]  # those that the lifecycle does not declare to Pulumi
+    times_file: str  # where the provider tells the program how long its operations took
     plans: str | None  # `Plans` as JSON, since Pulumi's SDK is slow to send many small values

@@ -1,7 +1,8 @@
 """The base class by which each kind of resource says how it is made, read, changed and deleted."""
 
 import abc
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Mapping
+from typing import ClassVar, Generic, TypeVar, cast
 
 from gpunode.common import urls
 from gpunode.state.resources.base import Inputs, context_of
@@ -15,13 +16,31 @@ class Lifecycle(abc.ABC, Generic[In, Stored]):
 
     OUTPUTS: ClassVar[tuple[str, ...]] = ()
     SECRET_OUTPUTS: ClassVar[tuple[str, ...]] = ()
+    # Pulumi serializes the whole state around every operation, so a kind that each node has
+    # declares only these inputs. The others are handed over, and `shown` picks those to store.
+    # An input that may hold a user's secret Output must be declared and shown, to stay encrypted.
+    DECLARED: ClassVar[tuple[str, ...] | None] = None
+    SECRET_INPUTS: ClassVar[tuple[str, ...]] = ()  # of those handed over; they are never shown
     COMPARED: ClassVar[tuple[str, ...]] = ()  # inputs whose change means an update
     REPLACED_BY: ClassVar[tuple[str, ...]] = ()  # and those of them that mean a replacement
     DELETE_FIRST: ClassVar[bool] = True
     NOT_REPLACEABLE: ClassVar[str] = ""  # what `pulumi up --replace` would lose, if anything
 
-    def inputs(self, props: Stored) -> dict[str, object]:
-        return {k: v for k, v in props.items() if k not in (*self.OUTPUTS, *self.SECRET_OUTPUTS)}
+    def secrets(self) -> tuple[str, ...]:
+        """Names the outputs that Pulumi cannot tell to be secret by an input of the same name."""
+        return (*self.SECRET_OUTPUTS, *self.SECRET_INPUTS)
+
+    def inputs(self, props: Stored) -> In:
+        outputs = (*self.OUTPUTS, *self.SECRET_OUTPUTS)
+        return cast(In, {key: value for key, value in props.items() if key not in outputs})
+
+    def shown(self, inputs: In) -> Mapping[str, object]:
+        """Returns the inputs that the state and a preview's diff have. The outputs have all."""
+        return inputs
+
+    def upgraded(self, olds: Stored) -> Stored:
+        """Returns properties that an earlier release stored as this one would store them."""
+        return olds
 
     def changes(self, olds: Stored, news: In) -> list[str]:
         """Names what needs an update. Pulumi asks one resource at a time, so use no network."""

@@ -8,11 +8,12 @@ from typing import Any, TypeVar, overload
 import pulumi
 from pulumi import dynamic
 
-from dynamic_providers._pulumi import config_copy, interruption, values
+from dynamic_providers._pulumi import config_copy, interruption, stack_traces, values
 from dynamic_providers._pulumi.waiting import wait_in_linear_time
 from dynamic_providers._shared import handover
 from dynamic_providers._shared.lifecycle import In, Lifecycle
 from dynamic_providers._shared.past import past
+from dynamic_providers._shared.timeline import spans
 from dynamic_providers.stored import Provider
 from gpunode.state import properties
 
@@ -69,6 +70,7 @@ class StoredResource(dynamic.Resource):
         }
         if not pulumi.runtime.is_dry_run():
             handed["is_incomplete"] = later(asyncio.ensure_future(_is_incomplete(inputs)))
+            handed["times_file"] = spans.file()
         kind = type(lifecycle).__module__.rpartition(".")[2]
         props: dict[str, object] = {"lifecycle": kind, **inputs, handover.KEY: handed}
         if isinstance(context := props.get("context"), dict):  # it then reports on its own row
@@ -76,10 +78,14 @@ class StoredResource(dynamic.Resource):
             # The Output itself would make the resource depend on its own parent.
             plain: pulumi.Output[str | None] = pulumi.Output.from_input(values.value_of(urn))
             props["context"] = context | {"urn": plain}
+        if lifecycle.DECLARED:
+            others = [key for key in props if key not in (*lifecycle.DECLARED, handover.KEY)]
+            handed["inputs"] = {key: props.pop(key) for key in others}
         outputs = dict.fromkeys((*lifecycle.OUTPUTS, *lifecycle.SECRET_OUTPUTS))
-        hidden = pulumi.ResourceOptions(additional_secret_outputs=[*lifecycle.SECRET_OUTPUTS])
+        hidden = pulumi.ResourceOptions(additional_secret_outputs=[*lifecycle.secrets()])
         hidden.provider = config_copy.provider()
         options = pulumi.ResourceOptions.merge(opts, hidden)
-        super().__init__(Provider(), name, properties.pack(props) | outputs, options)
+        with stack_traces.left_out():
+            super().__init__(Provider(), name, properties.pack(props) | outputs, options)
         wait_in_linear_time()
         interruption.hide_its_traceback()

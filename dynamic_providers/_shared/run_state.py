@@ -14,6 +14,7 @@ from dynamic_providers._shared.handover import Plans
 from gpunode.common.params.step import Outline
 from gpunode.state.firewall import Rule
 from gpunode.state.machine_id import MachineId
+from gpunode.state.resources.base import Inputs
 
 if TYPE_CHECKING:
     from gpunode.state.login import Connection, Login
@@ -62,6 +63,8 @@ class RunState:
     declared: set[tuple[str, str]] = field(default_factory=set)  # by identity
     checked: set[tuple[str, str]] = field(default_factory=set)  # with its old inputs; by title
     replaced: set[tuple[str, str]] = field(default_factory=set)  # by `--replace`; by title
+    inputs: dict[tuple[str, str], Inputs] = field(default_factory=dict, repr=False)  # handed over
+    times_file: str = ""  # where the program reads how long the operations took
     nodes: dict[str, str] = field(default_factory=dict)  # by the titles of their resources
     hosts: set[str] = field(default_factory=set)  # their titles
     outlines: dict[str, dict[str, Outline]] = field(default_factory=dict)  # by node

@@ -18,7 +18,7 @@ from gpunode.state.resources.base import DYNAMIC, NODE
 from gpunode.state.resources.fleet import NodeOutputs
 from gpunode.state.resources.host import SshdInputs
 from gpunode.state.resources.machine import ClaimInputs, FirewallInputs, OpenPortInputs, rental_of
-from gpunode.state.resources.step import StepInputs, StepProperties, is_pending, machine_of
+from gpunode.state.resources.step import ShownStep, StepProperties, is_pending, machine_of
 
 _WATCHDOG = "limits"  # the kind of step that guards a machine, and leaves no data on it
 
@@ -95,10 +95,10 @@ class PastNode:
         elif kind == "Sshd":
             self.first_name = cast(SshdInputs, inputs)["folder"].rpartition("/")[2]
         elif kind == "Step":
-            self._take_step(cast(StepInputs, inputs), has_run=bool(outputs.get("result")))
+            self._take_step(cast(ShownStep, inputs), has_run=bool(outputs.get("result")))
             self.is_pending |= is_pending(cast(StepProperties, outputs))
 
-    def _take_step(self, step: StepInputs, has_run: bool) -> None:
+    def _take_step(self, step: ShownStep, has_run: bool) -> None:
         if not (instance := machine_of(step).instance):
             return
         if step["kind"] != _WATCHDOG:

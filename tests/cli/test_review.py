@@ -62,7 +62,7 @@ def test_free_text_and_urls_are_named_and_not_shown():
 
 def serve_step(engine, keys):
     name = f"serve.{engine}"
-    inputs = {"node": "gpu", "kind": "serve", "name": name, "revision": 1, "condition": "in place"}
+    inputs = {"title": "gpu", "kind": "serve", "name": name, "revision": 1, "condition": "in place"}
     return inputs | {"params": params(node(engines={engine: keys}), name)}
 
 
@@ -202,7 +202,7 @@ def test_a_pool_comes_changes_and_goes():
 
 
 def test_a_budget_is_told_in_the_stack_files_words():
-    inputs = {"node": "gpu", "kind": "limits", "name": "limits", "revision": 1}
+    inputs = {"title": "gpu", "kind": "limits", "name": "limits", "revision": 1}
     old, new = (
         inputs | {"params": params(node(limits={"hours_per_day": hours}), "limits")}
         for hours in (8, 10)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from pulumi.runtime import rpc
 
 from dynamic_providers._pulumi import engine
 from dynamic_providers._shared import handover, run_state
@@ -23,6 +24,11 @@ def said(monkeypatch):
     lines = []
     monkeypatch.setattr(engine, "log", lambda urn, severity, text, ephemeral: lines.append(text))
     return lines
+
+
+def opened(result):
+    """The outputs as Pulumi later hands them to the provider."""
+    return {key: rpc.unwrap_rpc_secret(value) for key, value in result.outs.items()}
 
 
 class Lab:
@@ -88,21 +94,21 @@ class Lab:
         title, olds = inputs["title"], self.state.get(inputs["title"])
         news = self.check(inputs, olds or {})
         if not olds:
-            self.state[title] = self.provider.create(news).outs
+            self.state[title] = opened(self.provider.create(news))
             return "create"
         if not self.provider.diff(title, olds, news).changes:
             return "same"
-        self.state[title] = self.provider.update(title, olds, news).outs
+        self.state[title] = opened(self.provider.update(title, olds, news))
         return "update"
 
     def replace(self, inputs):
         """As for `--replace`, Pulumi withholds the old inputs, creates, and deletes the old one."""
         title, olds = inputs["title"], self.state[inputs["title"]]
-        self.state[title] = self.provider.create(self.check(inputs, {})).outs
+        self.state[title] = opened(self.provider.create(self.check(inputs, {})))
         self.provider.delete(title, olds)
 
     def refresh(self, title):
-        self.state[title] = self.provider.read(title, self.state[title]).outs
+        self.state[title] = opened(self.provider.read(title, self.state[title]))
         return self.state[title]
 
     def delete(self, title):

@@ -1,6 +1,9 @@
 import dataclasses
+import json
+import re
 
 import pytest
+from pulumi.runtime import rpc
 
 from dynamic_providers._shared import stack_config
 from dynamic_providers._shared.errors import Error
@@ -8,6 +11,7 @@ from dynamic_providers._shared.run_state import this_run
 from gpunode.plan.steps import kinds
 from gpunode.remote import pool
 from gpunode.state.login import Connection
+from tests.dynamic_providers.conftest import opened
 from tests.support.plans import plan
 
 STEP = "g-0: step.db"
@@ -172,3 +176,30 @@ def test_what_a_parked_host_lacks_is_no_drift(lab, tmp_path, said):
     pool.client(Connection(**lab.state[STEP]["connection"])).park()
     mark.unlink()
     assert lab.refresh(STEP)["condition"] == "in place" and not any("drift" in s for s in said)
+
+
+def test_what_is_secret_is_no_stored_input_and_leaves_the_provider_marked(lab):
+    lab.write({"db": {"run": "true", "secrets": ["db"]}}, secrets={"db": "hunter2"})
+    for inputs in (lab.host, lambda: lab.step("db")):
+        shown = lab.check(inputs(), {})
+        made = lab.provider.create(shown)
+        lab.state[made.id] = opened(made)
+        for result in (made, lab.provider.read(made.id, lab.state[made.id])):
+            plain = {key: v for key, v in result.outs.items() if not rpc.is_rpc_secret(v)}
+            assert not re.search("hunter2|PRIVATE KEY", json.dumps([shown, plain]))
+    assert "hunter2" in str(lab.state["g-0: step.db"]) and "connection" not in shown
+
+
+def test_a_diff_without_a_check_finds_only_drift(lab):
+    """A refresh asks for one, with the stored inputs."""
+    lab.write({"db": {"run": "true"}})
+    lab.up(lab.host())
+    lab.up(lab.step("db"))
+    shown = [
+        lab.check(inputs, lab.state[inputs["title"]]) for inputs in (lab.host(), lab.step("db"))
+    ]
+    lab.new_run()
+    for inputs in shown:
+        assert not lab.provider.diff("", lab.state[inputs["title"]], inputs).changes
+    drifted = lab.state["g-0: step.db"] | {"condition": "its check fails"}
+    assert lab.provider.diff("", drifted, shown[1]).changes

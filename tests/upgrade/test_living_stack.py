@@ -1,5 +1,7 @@
 """The code of the last release brings a stack up, and today's code takes it over."""
 
+import json
+import re
 from pathlib import Path
 
 from tests.simulators.hyperstack import Hyperstack
@@ -62,7 +64,12 @@ def todays_code_replaces_and_downloads_nothing(stack, cloud, downloads, before):
     assert (after.endpoints, after.nodes) == (before.endpoints, before.nodes)
     assert cloud.created == len(cloud.volumes) == 1 and stack.up().changes == {}
     assert not [path for _, path, _ in downloads.requests if ".gguf" in path or ".tar" in path]
-    assert "hunter2" not in stack.pulumi("stack", "export")
+    exported = stack.pulumi("stack", "export")
+    assert not re.search("hunter2|PRIVATE KEY", exported) and before.api_key() not in exported
+    for stored in json.loads(exported)["deployment"]["resources"]:
+        if stored["type"].endswith((":Host", ":Step")):
+            assert not {"secrets", "connection"} & {*stored["inputs"]}, stored["urn"]
+            assert "stackTrace" not in stored and "ciphertext" in stored["outputs"]["connection"]
 
 
 def both_nodes_answer_the_old_key(stack, before):

@@ -22,7 +22,7 @@ from gpunode.common.params.serve import ServeParams
 from gpunode.plan.nodes import endpoint_url, gateway_url
 from gpunode.plan.steps import kinds
 from gpunode.state.resources.fleet import NodeOutputs
-from gpunode.state.resources.step import StepInputs
+from gpunode.state.resources.step import ShownStep
 
 _OUTPUTS = {"node": "nodes", "group": "endpoints"}
 
@@ -30,7 +30,7 @@ _OUTPUTS = {"node": "nodes", "group": "endpoints"}
 class _Access:
     """Says how clients reach a node, either before or after the change."""
 
-    def __init__(self, inputs: Iterable[StepInputs | None], outputs: NodeOutputs | None) -> None:
+    def __init__(self, inputs: Iterable[ShownStep | None], outputs: NodeOutputs | None) -> None:
         steps = [step for step in inputs if step]
         serving = map(kinds.SERVE.params_of, filter(kinds.SERVE.matches, steps))
         self.has_steps = bool(steps)

@@ -12,31 +12,31 @@ from gpunode.cli.review.steps import as_written
 from gpunode.common import outlines
 from gpunode.common.params.step import Outline
 from gpunode.plan.steps import kinds
-from gpunode.state.resources.step import StepInputs
+from gpunode.state.resources.step import ShownStep
 
 
-def _name(inputs: StepInputs) -> str:
+def _name(inputs: ShownStep) -> str:
     return inputs["name"].partition(".")[2]
 
 
-def _outline(inputs: StepInputs | None) -> Outline:
-    return kinds.named(inputs["kind"]).outline(inputs) if inputs else {}
+def _outline(inputs: ShownStep | None) -> Outline:
+    return kinds.named(inputs["kind"]).outline({"context": {}, **inputs}) if inputs else {}
 
 
-def _identity(inputs: StepInputs | None) -> str | None:
+def _identity(inputs: ShownStep | None) -> str | None:
     return outlines.identity(_outline(inputs))
 
 
-def _remove(inputs: StepInputs | None) -> str | None:
+def _remove(inputs: ShownStep | None) -> str | None:
     """Returns the fingerprint of the step's `remove` script, if it has one."""
     return _outline(inputs).get("remove")
 
 
-def _has_data(inputs: StepInputs) -> bool:
+def _has_data(inputs: ShownStep) -> bool:
     return kinds.named(inputs["kind"]).has_data_folder
 
 
-def _of_leaving(inputs: StepInputs) -> Iterator[Effect]:
+def _of_leaving(inputs: ShownStep) -> Iterator[Effect]:
     title = kinds.named(inputs["kind"]).title_of(inputs["name"])
     if _remove(inputs):
         yield Effect(Verb.UNDONE, title)

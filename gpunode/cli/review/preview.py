@@ -139,8 +139,9 @@ def _of_the_size(project: Project) -> list[Message]:
 
 def run(project: Project) -> Preview:
     """Previews with a refresh. A preview that fails always has an error among its messages."""
-    streaming = {"PULUMI_ENABLE_STREAMING_JSON_PREVIEW": "true"}
-    done = project.run("preview", "--json", "--refresh", "--color=never", environment=streaming)
+    # A preview saves no state, but would serialize all of it around every operation.
+    settings = {"PULUMI_ENABLE_STREAMING_JSON_PREVIEW": "true", "PULUMI_SKIP_CHECKPOINTS": "true"}
+    done = project.run("preview", "--json", "--refresh", "--color=never", environment=settings)
     lines = (line for line in done.stdout.split("\n") if line.startswith('{"'))
     seen = read(map(json.loads, lines), bool(done.returncode))
     if seen.has_failed and not any(message.severity == "error" for message in seen.messages):

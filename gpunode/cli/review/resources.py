@@ -7,11 +7,11 @@ from typing import Generic, TypeVar, cast
 from gpunode.state.parking import Flags, Phase
 from gpunode.state.resources import base, condition
 from gpunode.state.resources.fleet import DisksInputs, NodeOutputs, PriceInputs
-from gpunode.state.resources.host import HostInputs, HostProperties
+from gpunode.state.resources.host import HostProperties, ShownHost
 from gpunode.state.resources.keys import ApiKeyInputs, CertificateInputs
 from gpunode.state.resources.machine import MachineInputs, MachineProperties
 from gpunode.state.resources.router import RouterProperties
-from gpunode.state.resources.step import StepInputs
+from gpunode.state.resources.step import ShownStep
 
 UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"  # Pulumi's mark for a value not yet known
 
@@ -49,15 +49,13 @@ class Resource(Generic[In_co, Out_co]):
         """Says whether the inputs look the same, so that a secret or the real thing has changed."""
         old: Values = self.old or {}
         new: Values = self.new or {}
-        follow = ["context", "connection", "worker_connections"]
-        follow += ["parked"] if new.get("parked") == UNKNOWN else []
-        return all(old.get(key) == new.get(key) for key in {*old, *new} - {*follow})
+        return all(old.get(key) == new.get(key) for key in {*old, *new} - {"context"})
 
 
 AnyResource = Resource[Values, Values]
-Host = Resource[HostInputs, HostProperties]
+Host = Resource[ShownHost, HostProperties]
 Machine = Resource[MachineInputs, MachineProperties]
-Step = Resource[StepInputs, Values]
+Step = Resource[ShownStep, Values]
 Disks = Resource[DisksInputs, Values]
 
 
@@ -77,12 +75,12 @@ class Kind(Generic[In_co, Out_co]):
 API_KEY = Kind[ApiKeyInputs, Values]("ApiKey")
 CERTIFICATE = Kind[CertificateInputs, Values]("Certificate")
 DISKS = Kind[DisksInputs, Values]("Disks")
-HOST = Kind[HostInputs, HostProperties]("Host")
+HOST = Kind[ShownHost, HostProperties]("Host")
 MACHINE = Kind[MachineInputs, MachineProperties]("Machine")
 NODE = Kind[Values, NodeOutputs](base.NODE)
 PRICE = Kind[PriceInputs, Values]("Price")
 ROUTER = Kind[RouterProperties, Values]("Router")
-STEP = Kind[StepInputs, Values]("Step")
+STEP = Kind[ShownStep, Values]("Step")
 
 
 def phase_now(resource: Machine | Host) -> Phase:

@@ -14,12 +14,12 @@ from gpunode.plan.drafts import natural_order
 from gpunode.plan.engines import RULES
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import OnChange
-from gpunode.state.resources.step import StepInputs, StoredWorker, workers_of
+from gpunode.state.resources.step import ShownStep, StoredWorker, shown_of, workers_of
 
 _WRITTEN_UNDER = {"caddy": "tools."}  # where the stack file has a parameter
 
 
-def as_written(step: StepInputs) -> Mapping[str, object]:
+def as_written(step: ShownStep) -> Mapping[str, object]:
     """Returns the parameters, with an upload's digest under the name of what it stands for."""
     params = cast(CustomParams, listings.upgraded(step["params"]))
     if not (upload := params.get("upload")):
@@ -27,7 +27,7 @@ def as_written(step: StepInputs) -> Mapping[str, object]:
     return {**params, "upload": without(upload, ["digest"]) | {"files": upload["digest"]}}
 
 
-def _readable(step: StepInputs) -> dict[str, object]:
+def _readable(step: ShownStep) -> dict[str, object]:
     """Returns the parameters as a user would write them, but for those that `engines` describes."""
     params = without(as_written(step), ["models", "install"])
     if kinds.ROUTER.matches(step):  # its table follows from what other lines tell
@@ -51,14 +51,14 @@ def _renamed(
     return {names.get(name, name): worker for name, worker in old.items()}
 
 
-def _changes(old: StepInputs, new: StepInputs, addresses: Addresses) -> dict[str, list[str]]:
+def _changes(old: ShownStep, new: ShownStep, addresses: Addresses) -> dict[str, list[str]]:
     """Returns the texts that describe the change of each parameter that has one."""
     changes = {}
     if kinds.SERVE.matches(new):
         sides = kinds.SERVE.params_of(old), kinds.SERVE.params_of(new)
         changes = {"models": [*engines.models(*sides)], "install": [*engines.software(*sides)]}
     before, after = _readable(old), _readable(new)
-    if old["node"] != new["node"] and workers_of(old):
+    if old["title"] != new["title"] and workers_of(old):
         before["workers"] = _renamed(workers_of(old), workers_of(new))
     for key in sorted({*before, *after}):
         was, becomes = {key: before.get(key)}, {key: after.get(key)}
@@ -66,7 +66,7 @@ def _changes(old: StepInputs, new: StepInputs, addresses: Addresses) -> dict[str
     return {key: texts for key, texts in changes.items() if texts}
 
 
-def _live_params(step: StepInputs) -> frozenset[str]:
+def _live_params(step: ShownStep) -> frozenset[str]:
     """Returns the parameters that can change while the step's program goes on running."""
     live = kinds.named(step["kind"]).live_params
     engine = RULES[kinds.SERVE.params_of(step)["type"]] if kinds.SERVE.matches(step) else None
@@ -80,7 +80,7 @@ def _of_update(step: Step, title: str, addresses: Addresses) -> Iterator[Effect]
         return
     changes = _changes(step.old, step.new, addresses)
     details = tuple(text for texts in changes.values() for text in texts)
-    if not details and step.has_no_visible_cause:
+    if not details and shown_of(step.old) == shown_of(step.new):
         details = ("a secret",)
     if not details:
         return
@@ -95,7 +95,7 @@ def _of_update(step: Step, title: str, addresses: Addresses) -> Iterator[Effect]
         yield Effect(Verb.CHANGED, f"{title}, without a restart", details)
 
 
-def _announcement(step: StepInputs, addresses: Addresses) -> tuple[str, ...]:
+def _announcement(step: ShownStep, addresses: Addresses) -> tuple[str, ...]:
     """Returns the details with which a step is named when it comes or goes."""
     announced = kinds.named(step["kind"]).announced_params
     told = {key: value for key, value in _readable(step).items() if key in announced}

@@ -43,6 +43,11 @@ class Inputs(TypedDict):
     lifecycle: NotRequired[str]  # its module in `dynamic_providers`, added as it is declared
 
 
+def only(props: Mapping[str, object], *keys: str) -> dict[str, object]:
+    """Returns those of the named properties that are neither missing nor empty."""
+    return {key: props[key] for key in keys if props.get(key)}
+
+
 def context_of(props: Inputs) -> BillingContext:
     """Returns what the context of any kind of resource may hold. Some kinds have none."""
     return cast(Mapping[str, BillingContext], props).get("context", {})

@@ -7,8 +7,8 @@ from gpunode.common.host import Owner
 from gpunode.common.scaling.spending import Budget
 from gpunode.state.host_requirements import HostRequirements, Load
 from gpunode.state.login import Connection, Login
-from gpunode.state.parking import Flags
-from gpunode.state.resources.base import Dump, Inputs
+from gpunode.state.parking import Flags, IntentContext
+from gpunode.state.resources.base import Dump, Inputs, only
 from gpunode.state.resources.step import LoneStep, NodeContext
 
 PREFLIGHT = "preflight"
@@ -38,6 +38,30 @@ class HostInputs(Inputs, Flags):
     # ends with its generation.
     opened: object
     context: HostContext
+
+
+class ShownHost(Flags):
+    """The inputs that the state and a preview have. Only the outputs have the others."""
+
+    title: str
+    machine: str
+    login: Dump[Login]
+    owner: Owner
+    needs: NotRequired[Dump[HostRequirements]]
+    opened: NotRequired[object]
+    context: "_ShownContext"
+
+
+class _ShownContext(IntentContext):
+    load: NotRequired[Dump[Load]]
+
+
+def shown_of(host: HostInputs) -> ShownHost:
+    context = host["context"]
+    intent = {key: context.get(key) for key in IntentContext.__annotations__}
+    shown = only(host, "title", "login", "owner", "needs", "opened", "park")
+    always = {"machine": host["machine"], "context": intent | only(context, "load")}
+    return cast(ShownHost, shown | always)
 
 
 class HostOutputs(TypedDict):

@@ -1,7 +1,7 @@
 """The properties of a Step."""
 
 from collections.abc import Mapping
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 from gpunode.common.params.step import Context, Secrets, StepRequest
 from gpunode.common.scaling.spending import Budget
@@ -9,7 +9,7 @@ from gpunode.spec.providers.rented import Place
 from gpunode.state.login import Connection
 from gpunode.state.machine_id import MachineId
 from gpunode.state.parking import IntentContext
-from gpunode.state.resources.base import BillingContext, Dump, Inputs
+from gpunode.state.resources.base import BillingContext, Dump, Inputs, only
 
 
 class InCloud(TypedDict):
@@ -88,12 +88,37 @@ class StepProperties(StepInputs):
     failure: NotRequired[str | None]  # why its node could not be started for it
 
 
+class ShownStep(TypedDict):
+    """The inputs that the state and a preview have. Only the outputs have the others."""
+
+    title: str
+    name: str
+    kind: str
+    revision: int
+    params: Mapping[str, object]
+    machine: str
+    condition: str
+    parked: NotRequired[bool | None]
+    workers: NotRequired[dict[str, StoredWorker]]
+    context: NotRequired[Mapping[str, object]]  # only what tells an agent's rename
+
+
+def shown_of(step: StepInputs | ShownStep) -> ShownStep:
+    shown = {key: value for key, value in step.items() if key in ShownStep.__required_keys__}
+    optional = {
+        "parked": step.get("parked") is True,  # a preview may not know it
+        "workers": step.get("workers"),
+        "context": only(step.get("context", {}), "binary_file"),
+    }
+    return cast(ShownStep, shown | only(optional, *optional))
+
+
 def is_pending(step: StepProperties) -> bool:
     """Release 0.1.0 stored no such flag, and took every step of a parked node to be pending."""
     return bool(step.get("pending", step.get("parked")))
 
 
-def workers_of(step: StepInputs) -> dict[str, StoredWorker]:
+def workers_of(step: StepInputs | ShownStep) -> dict[str, StoredWorker]:
     return step.get("workers", {})
 
 
@@ -102,7 +127,7 @@ def is_cluster(step: StepInputs) -> bool:
     return bool(workers_of(step))
 
 
-def machine_of(step: StepInputs | StoredWorker) -> MachineId:
+def machine_of(step: StepInputs | ShownStep | StoredWorker) -> MachineId:
     return MachineId.parse(step["machine"])
 
 

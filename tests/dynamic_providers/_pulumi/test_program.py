@@ -90,3 +90,22 @@ async def program():
 
 values.wait_for(program())
 """)
+
+
+def test_only_the_resources_in_the_block_lose_their_stack_traces():
+    script = """
+from pulumi.runtime import resource
+from dynamic_providers._pulumi import stack_traces
+lengths, position = [], resource._get_source_position
+resource._get_source_position = lambda trace: lengths.append(len(trace.frames)) or position(trace)
+
+class Part(pulumi.ComponentResource):
+    def __init__(self, name):
+        super().__init__("lab:index:Part", name)
+
+with stack_traces.left_out():
+    Part("ours")
+Part("theirs")
+assert [bool(length) for length in lengths] == [False, True], lengths
+"""
+    run(script)
