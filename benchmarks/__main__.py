@@ -7,9 +7,19 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks import cold_request, first_token, flood, many_nodes, office_week, proxy, unchanged
+from benchmarks import (
+    cold_request,
+    first_token,
+    flood,
+    large_preview,
+    many_files,
+    many_nodes,
+    office_week,
+    proxy,
+    unchanged,
+)
+from benchmarks.downloads import races
 from benchmarks.figures import Figure, table
 from benchmarks.lab import Lab, opened
 from benchmarks.meter import say
@@ -19,9 +29,14 @@ from tests.support.machines.hosts import network
 BENCHMARKS: dict[str, Callable[[Lab], Iterable[Figure]]] = {
     "unchanged": unchanged.run,
     "first-token": first_token.at_full_speed,
-    "throttled": first_token.throttled,
+    "slow-link": first_token.over_a_slow_link,
     "25-nodes": many_nodes.beside_one_node,
     "100-nodes": many_nodes.beside_the_floor,
+    "250-nodes": large_preview.run,
+    "many-files": many_files.run,
+    "download": races.one_file,
+    "download-shards": races.shards,
+    "download-unlimited": races.at_full_speed,
     "proxy": proxy.run,
     "flood": flood.run,
     "router": router.beside_litellm,
@@ -31,7 +46,6 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterable[Figure]]] = {
     "cold-request": cold_request.run,
     "office-week": office_week.run,
 }
-_MOSTLY_ASLEEP = ("throttled", "25-nodes")  # so they run side by side
 
 
 def _run(name: str) -> list[Figure]:
@@ -61,16 +75,12 @@ def main() -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    figures: dict[str, list[Figure]] = {}
+    found: list[Figure] = []
     try:
         with network():
-            for name in (name for name in names if name not in _MOSTLY_ASLEEP):
-                figures[name] = _run(name)
-            with ThreadPoolExecutor() as pool:
-                together = [name for name in names if name in _MOSTLY_ASLEEP]
-                figures.update(zip(together, pool.map(_run, together), strict=True))
+            for name in names:
+                found += _run(name)
     finally:
-        found = [figure for name in names for figure in figures.get(name, [])]
         print(table(found))
     return int(any(figure.is_missed for figure in found))
 

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from benchmarks.lab import Lab, expect
+from dynamic_providers._pulumi.values import as_secret
 from tests.support.stacks import REPOSITORY, Stack
 
 FLOOR = "Pulumi alone"
@@ -14,24 +15,24 @@ def _resources(stack: Stack) -> list[dict[str, Any]]:
     return list(exported["deployment"]["resources"])
 
 
-def _plain(value: Any) -> Any:
-    is_secret = isinstance(value, dict) and "plaintext" in value
-    return json.loads(value["plaintext"]) if is_secret else value
+def _returned(value: Any) -> Any:
+    """Returns an exported property as a provider returns it. A secret stays one."""
+    if not isinstance(value, dict):
+        return value
+    if "plaintext" in value:
+        return as_secret(json.loads(value["plaintext"]))
+    return {key: _returned(inner) for key, inner in value.items()}
 
 
 def copy_of(lab: Lab, original: Stack) -> Stack:
     stack, graph = lab.empty_stack(), _resources(original)
-    outputs = {
-        saved["inputs"]["title"]: {
-            key: _plain(value)
-            for key, value in saved["outputs"].items()
-            if key not in saved["inputs"]
-        }
+    properties = {
+        saved["inputs"]["title"]: {side: _returned(saved[side]) for side in ("inputs", "outputs")}
         for saved in graph
         if saved["type"].startswith("pulumi-python:")
     }
     (stack.folder / "graph.json").write_text(json.dumps(graph))
-    (stack.folder / "outputs.json").write_text(json.dumps(outputs))
+    (stack.folder / "properties.json").write_text(json.dumps(properties))
     (stack.folder / "__main__.py").write_text("from benchmarks.floor_program import main\nmain()\n")
     stack.environment["PYTHONPATH"] = str(REPOSITORY)
     return stack

@@ -10,6 +10,7 @@ import pulumi
 from pulumi import dynamic
 
 from benchmarks.floor_provider import Nothing
+from dynamic_providers._pulumi import stack_traces
 from dynamic_providers._pulumi.waiting import wait_in_linear_time
 
 # The project's own __main__.py does the same.
@@ -30,6 +31,7 @@ def _revived(value: Any) -> Any:
     return {key: _revived(inner) for key, inner in value.items() if key != "__provider"}
 
 
+@stack_traces.left_out()
 def main() -> None:
     made: dict[str, pulumi.Resource] = {}
     for saved in json.loads(Path("graph.json").read_text()):
@@ -46,5 +48,9 @@ def main() -> None:
             made[saved["urn"]] = part = pulumi.ComponentResource(saved["type"], name, None, options)
             part.register_outputs(outputs)
         elif saved["type"].startswith("pulumi-python:"):
-            made[saved["urn"]] = Idle(Nothing(), name, _revived(saved["inputs"]), options)
+            inputs = _revived(saved["inputs"])
+            sent = {key: inputs[key] for key in saved["propertyDependencies"] if key in inputs}
+            made[saved["urn"]] = Idle(
+                Nothing(), name, sent | {"handover": inputs["title"]}, options
+            )
     wait_in_linear_time()  # gpunode's tuning of the SDK belongs to the floor too

@@ -1,4 +1,4 @@
-"""A dynamic provider that does nothing, but hand back outputs that it was given in a file."""
+"""A dynamic provider that does nothing, but hand back properties that it was given in a file."""
 
 import functools
 import json
@@ -11,15 +11,18 @@ Properties = dict[str, Any]
 
 
 @functools.cache
-def _outputs() -> dict[str, Properties]:
-    return dict(json.loads(Path("outputs.json").read_text()))
+def _saved() -> dict[str, dict[str, Properties]]:
+    return dict(json.loads(Path("properties.json").read_text()))
 
 
 class Nothing(dynamic.ResourceProvider):
     serialize_as_secret_always = False
 
+    def check(self, _olds: Properties, _news: Properties) -> dynamic.CheckResult:
+        return dynamic.CheckResult(dict(_saved()[_news["handover"]]["inputs"]), [])
+
     def diff(self, _id: str, _olds: Properties, _news: Properties) -> dynamic.DiffResult:
         return dynamic.DiffResult(changes=False)
 
     def create(self, props: Properties) -> dynamic.CreateResult:
-        return dynamic.CreateResult(props["title"], props | _outputs()[props["title"]])
+        return dynamic.CreateResult(props["title"], dict(_saved()[props["title"]]["outputs"]))

@@ -1,7 +1,9 @@
 """The hosts, the download server and the stacks of one benchmark."""
 
+import compileall
 import contextlib
 import itertools
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +12,10 @@ from pathlib import Path
 from gpunode.common import Json
 from tests.support.downloads import Downloads
 from tests.support.machines.hosts import BRIDGE, Host, Hosts
-from tests.support.stacks import Stack
+from tests.support.stacks import REPOSITORY, Stack
 
 PARALLEL = ("--parallel", "64")
+RELEASE = "release 0.1.0"
 
 
 class NotDone(Exception):
@@ -50,6 +53,14 @@ class Lab:
         stack = self.empty_stack()
         machine = self.hosts.machine(**{host.name: host for host in hosts})
         stack.configure({"bench": {"machine": machine, **group}})
+        return stack
+
+    def released(self, stack: Stack) -> Stack:
+        """Has the stack run the code of the last release."""
+        code = self.folder / f"release-{next(self._numbers)}"
+        shutil.unpack_archive(REPOSITORY / "tests/upgrade/saved/0.1.0.tar.gz", code)
+        compileall.compile_dir(code, quiet=1)
+        stack.environment["PYTHONPATH"] = str(code)
         return stack
 
     def ssh(self, host: Host) -> list[str]:

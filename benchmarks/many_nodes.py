@@ -1,11 +1,13 @@
 """How a first `up` grows with the number of nodes."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 
 from benchmarks import floor
 from benchmarks.figures import Figure
-from benchmarks.lab import PARALLEL, Lab, expect, up
+from benchmarks.lab import PARALLEL, RELEASE, Lab, expect, up
 from benchmarks.meter import PROGRAM, PROVIDER, Reading, measure
+from gpunode.common import Json
 from tests.support.machines.hosts import Host
 from tests.support.stacks import Stack
 
@@ -13,31 +15,45 @@ _STEPS = ["first", "second", "third"]
 _STEP_SECONDS = 30
 
 
-def _install(lab: Lab, hosts: Sequence[Host], seconds: int) -> tuple[Stack, Reading]:
-    steps = {
+def three_steps(seconds: int) -> Json:
+    return {
         name: {"run": f"sleep {seconds}; echo {name} >>done", "after": _STEPS[:number][-1:]}
         for number, name in enumerate(_STEPS)
     }
-    stack = lab.stack(hosts, {"steps": steps})
-    reading = measure(f"nodes: {len(hosts)}", lambda: up(stack, *PARALLEL))
+
+
+def _install(title: str, stack: Stack, hosts: Sequence[Host]) -> Reading:
+    reading = measure(f"{title}, {len(hosts)} nodes", lambda: up(stack, *PARALLEL))
     for host in hosts:
-        done = (host.root / "home/admin/done").read_text().split()
+        done = (log := host.root / "home/admin/done").read_text().split()
         expect(done == _STEPS, f"{host.name} ran {done}")
-    return stack, reading
+        log.unlink()
+    return reading
 
 
 def beside_one_node(lab: Lab) -> Iterator[Figure]:
-    one, many = (_install(lab, lab.start(count), _STEP_SECONDS)[1].seconds for count in (1, 25))
+    one, many = (
+        _install("gpunode", lab.stack(hosts, {"steps": three_steps(_STEP_SECONDS)}), hosts).seconds
+        for hosts in map(lab.start, (1, 25))
+    )
     what = f"25 nodes, three steps of {_STEP_SECONDS} s"
     yield Figure(what, many, peer="one node", theirs=one, at_most=1.3)
 
 
 def beside_the_floor(lab: Lab) -> Iterator[Figure]:
-    stack, ours = _install(lab, lab.start(100), 0)
+    hosts, group = lab.start(100), {"steps": three_steps(0)}
+    ours = _install("gpunode", stack := lab.stack(hosts, group), hosts)
     idle = floor.copy_of(lab, stack)
-    theirs = measure("floor", lambda: up(idle, *PARALLEL))
+    alone = measure("floor", lambda: up(idle, *PARALLEL))
     floor.expect_same_size(idle, stack)
+    for host in hosts:  # so that they are new to the release too
+        shutil.rmtree(host.root / "opt/gpunode")
+    released = _install(RELEASE, lab.released(lab.stack(hosts, group)), hosts)
+
     what = "100 nodes, three short steps"
-    yield Figure(what, ours.seconds, peer=floor.FLOOR, theirs=theirs.seconds, at_most=1.25)
+    yield Figure(what, ours.seconds, peer=RELEASE, theirs=released.seconds)
+    what, cpu = "The same: CPU time of `pulumi`, program and provider", sum(ours.cpu.values())
+    yield Figure(what, cpu, peer=floor.FLOOR, theirs=sum(alone.cpu.values()), at_most=1.3)
+    yield Figure(what, cpu, peer=RELEASE, theirs=sum(released.cpu.values()), at_most=0.7)
     memory = ours.memory[PROGRAM] + ours.memory[PROVIDER]
     yield Figure("The same: memory of program and provider", memory, "MB", at_most=500)

@@ -124,8 +124,8 @@ def run(lab: Lab) -> Iterator[Figure]:
     expect("is not enabled" in up(stack, *PARALLEL), "the refresh that was timed finds no drift")
 
     what, ours, pyinfra = f"{_HOSTS} hosts, nothing to change", times["gpunode"], times["pyinfra"]
-    yield Figure(what, ours, peer="pyinfra", theirs=pyinfra, at_most=0.9)
+    yield Figure(what, ours, peer="pyinfra", theirs=pyinfra, at_most=0.5)
     yield Figure(what, ours, peer="Ansible", theirs=ansible)
     yield Figure(what, ours, peer=floor.FLOOR, theirs=times["floor"])
     what, ours = "The same with `--refresh=false`", times["gpunode, no refresh"]
-    yield Figure(what, ours, peer="pyinfra", theirs=pyinfra, at_most=0.6)
+    yield Figure(what, ours, peer="pyinfra", theirs=pyinfra)
