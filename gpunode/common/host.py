@@ -41,3 +41,8 @@ class Discovery(TypedDict, total=False):
     address: str
     interface: str
     infiniband_root: str
+
+
+def bytecode_file(layout: LayoutRecord) -> str:
+    """Returns where a node keeps our compiled modules. Only the account that runs them gets in."""
+    return f"{layout['root']}/state/bytecode"

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import tenacity
 
-from gpunode.common import files
+from gpunode.common import files, host
 from gpunode.remote.client import NodeClient
 from gpunode.remote.errors import NoLogin, Refused, TurnedAway, Unreachable, WrongHostKey
 from gpunode.remote.session import Session
@@ -75,7 +75,9 @@ def link(login: Login, retry: bool = True) -> Link:
         return entry.link
 
 
-def session(login: Login, python: str, use_sudo: bool, retry: bool = True) -> Session:
+def session(
+    login: Login, python: str, use_sudo: bool, retry: bool = True, bytecode_file: str = ""
+) -> Session:
     """Returns the server that this Python runs on the node, and starts it if need be."""
     entry = _entry(login)
     key = (python, use_sudo, login.sudo_password)
@@ -84,7 +86,7 @@ def session(login: Login, python: str, use_sudo: bool, retry: bool = True) -> Se
         if key not in entry.sessions or not entry.sessions[key].is_alive:
             environment = _local_environment() if login.local_folder else {}
             entry.sessions[key] = entry.attempt(
-                key, lambda: Session(current, *key, environment), retry
+                key, lambda: Session(current, *key, environment, bytecode_file), retry
             )
         return entry.sessions[key]
 
@@ -94,7 +96,8 @@ def client(connection: Connection, retry: bool = True) -> NodeClient:
 
     Without `retry`, a login that failed a moment ago fails again at once.
     """
-    started = session(connection, connection.python, connection.use_sudo, retry)
+    saved = host.bytecode_file(connection.layout)
+    started = session(connection, connection.python, connection.use_sudo, retry, saved)
     return NodeClient(started, connection.layout, connection.owner)
 
 

@@ -19,6 +19,7 @@ from gpunode.remote.ssh.link import BROKEN, Link
 
 SILENCE_SECONDS = 20  # ten of the server's heartbeats
 _START_SECONDS = 60
+_ENTRY = "gpunode.node.rpc.entry"
 _PROMPT = "gpunode-wants-the-password:"
 
 _OnEvent = Callable[[Any], None]
@@ -34,6 +35,7 @@ class Session:
         use_sudo: bool,
         password: str | None,
         environment: Mapping[str, str],
+        bytecode_file: str,
     ) -> None:
         self._link = link
         self._ids = itertools.count()
@@ -55,7 +57,7 @@ class Session:
                     fix = sudo_fix(failure, bool(password)) if use_sudo else "install it again"
                     raise Refused(f"Python did not start ({failure}); {fix}")
                 self._channel.set_combine_stderr(False)
-                self._channel.sendall(loader.payload(bundle.archive(), "gpunode.node.rpc.entry"))
+                self._channel.sendall(loader.payload(bundle.archive(), _ENTRY, bytecode_file))
                 self._channel.sendall(json.dumps(dict(environment)).encode() + b"\n")
         except BaseException:
             self.close()

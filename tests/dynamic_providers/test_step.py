@@ -8,6 +8,8 @@ from pulumi.runtime import rpc
 from dynamic_providers._shared import stack_config
 from dynamic_providers._shared.errors import Error
 from dynamic_providers._shared.run_state import this_run
+from gpunode.common.host import bytecode_file
+from gpunode.node.rpc.loader import read_bytecode
 from gpunode.plan.steps import kinds
 from gpunode.remote import pool
 from gpunode.state.login import Connection
@@ -203,3 +205,12 @@ def test_a_diff_without_a_check_finds_only_drift(lab):
         assert not lab.provider.diff("", lab.state[inputs["title"]], inputs).changes
     drifted = lab.state["g-0: step.db"] | {"condition": "its check fails"}
     assert lab.provider.diff("", drifted, shown[1]).changes
+
+
+def test_a_step_leaves_its_bytecode_for_later_logins_and_a_look_leaves_none(lab):
+    lab.write({"db": {"run": "true"}})
+    lab.up(lab.host())
+    path = bytecode_file(lab.state["g-0: host"]["connection"]["layout"])
+    assert read_bytecode(path) == {}
+    lab.up(lab.step("db"))
+    assert {"gpunode/node/rpc/server.py", "gpunode/node/steps/custom.py"} <= {*read_bytecode(path)}

@@ -17,6 +17,7 @@ from gpunode.node.job.context import AnyJob
 from gpunode.node.job.journal import JournalWriter
 from gpunode.node.job.records import RunnerRequest, StepFiles, request_fingerprint, update_run
 from gpunode.node.layout import Layout
+from gpunode.node.rpc import own_code
 from gpunode.node.system import packages
 
 
@@ -34,6 +35,7 @@ def _apply(stored: StepFiles, step: StepRequest, job: AnyJob) -> Mapping[str, ob
     stored.save(step, fingerprint=fingerprint, result=result, memory=job.memory)
     if code.after_saving:
         code.after_saving(job)
+    own_code.save_bytecode(stored.layout)
     return result
 
 

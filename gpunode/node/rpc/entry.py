@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from gpunode.node.job import spawner
 from gpunode.node.rpc import own_code, server
+from gpunode.node.rpc.loader import Bytecode
 
 
-def main(archive: bytes) -> None:
-    own_code.archive = archive
+def main(archive: bytes, bytecode: Bytecode) -> None:
+    own_code.archive, own_code.bytecode = archive, bytecode
     spawner.split_off()
     server.main()

@@ -1,7 +1,7 @@
 """Answers each call of `gpunode.common.protocol`.
 
-The handlers that few logins need import their code when called, since a node compiles each
-module anew at every login.
+The handlers that few logins need import their code when called, since each import costs
+time at every login.
 """
 
 from __future__ import annotations
