@@ -13,8 +13,7 @@ from pathlib import Path
 from gpunode.common import files, listings
 from gpunode.common.errors import GpunodeError
 from gpunode.common.params import custom
-from gpunode.spec.sizes import MOST_FILES
-from gpunode.spec.steps import Upload
+from gpunode.spec.steps import MOST_FILES, Upload
 
 ITSELF = "."  # the name of an upload's only file, relative to `from` and to `to`
 

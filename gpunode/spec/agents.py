@@ -133,6 +133,9 @@ class Binary(Section):
         return self
 
 
+MOST_TEMPLATE_CHARACTERS = 1_000_000  # of a file that is read with `from`, which the state holds
+
+
 class AgentFile(Section):
     """A file for an agent: its template alone, or a mapping."""
 

@@ -10,7 +10,6 @@ from gpunode.common.errors import suggestion
 from gpunode.spec.base import Section, is_blank
 from gpunode.spec.machines import provider_named
 from gpunode.spec.providers import registry
-from gpunode.spec.sizes import MOST_CLIENTS, at_most
 from gpunode.spec.values import (
     Duration,
     Line,
@@ -18,6 +17,7 @@ from gpunode.spec.values import (
     Port,
     Whole,
     Word,
+    at_most,
     by_commas,
     distinct,
     listed,
@@ -101,6 +101,7 @@ def _by_name(value: Any) -> Any:
     return found
 
 
+MOST_CLIENTS = 1_000
 Clients = Annotated[
     dict[ClientName, Client],
     Field(min_length=1),

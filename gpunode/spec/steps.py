@@ -5,7 +5,6 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpunode.spec.base import Section
-from gpunode.spec.sizes import MOST_STEPS, at_most, short_enough
 from gpunode.spec.values import (
     Environment,
     Line,
@@ -15,10 +14,26 @@ from gpunode.spec.values import (
     Script,
     VariableName,
     also_written_as,
+    at_most,
     by_commas,
 )
 
-StepScript = Annotated[Script, AfterValidator(short_enough)]
+MOST_FILES = 100_000  # in one upload
+MOST_SCRIPT_BYTES = 100_000  # the state holds a script once for each node
+MOST_STEPS = 500  # in one group
+MOST_STEPS_IN_ALL = 5_000  # on all nodes together, since each is a resource
+
+
+def _short_enough(script: str) -> str:
+    if (size := len(script.encode(errors="replace"))) > MOST_SCRIPT_BYTES:
+        raise ValueError(
+            f"has {size:,} bytes, and the limit is {MOST_SCRIPT_BYTES:,}; save it as a file, give "
+            "the step an upload of that, and start it from a short script"
+        )
+    return script
+
+
+StepScript = Annotated[Script, AfterValidator(_short_enough)]
 
 
 class Upload(Section):

@@ -4,7 +4,7 @@ import contextlib
 import re
 import shlex
 import urllib.parse
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sized
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
@@ -52,6 +52,15 @@ def matching(pattern: str, advice: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value, re.ASCII):
             raise ValueError(f"{value!r} does not fit; {advice}")
+        return value
+
+    return AfterValidator(check)
+
+
+def at_most(most: int, things: str, way_round: str) -> AfterValidator:
+    def check(value: Sized) -> Sized:
+        if len(value) > most:
+            raise ValueError(f"has {len(value):,} {things}, and the limit is {most:,}; {way_round}")
         return value
 
     return AfterValidator(check)

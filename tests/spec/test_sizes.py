@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from gpunode.spec import sizes
+from gpunode.spec.agents import MOST_TEMPLATE_CHARACTERS
 from gpunode.spec.loading import config_size
 from gpunode.spec.loading.problems import SpecError
+from gpunode.spec.router import MOST_CLIENTS
+from gpunode.spec.steps import MOST_SCRIPT_BYTES, MOST_STEPS
 from tests.support.plans import plan
 
 
@@ -29,9 +31,9 @@ def clients(count):
 @pytest.mark.parametrize(
     ("stack_of", "most", "key", "way_round"),
     [
-        (script, sizes.MOST_SCRIPT_BYTES, "groups.g.steps.s.run", "an upload"),
-        (lambda count: group(steps=steps(count)), sizes.MOST_STEPS, "groups.g.steps", "fewer"),
-        (clients, sizes.MOST_CLIENTS, "clients", "share one"),
+        (script, MOST_SCRIPT_BYTES, "groups.g.steps.s.run", "an upload"),
+        (lambda count: group(steps=steps(count)), MOST_STEPS, "groups.g.steps", "fewer"),
+        (clients, MOST_CLIENTS, "clients", "share one"),
     ],
     ids=["script", "steps", "clients"],
 )
@@ -49,7 +51,7 @@ def test_all_nodes_steps_count_together():
 
 
 def test_an_agents_file_is_no_way_to_fill_the_state(tmp_path):
-    (tmp_path / "big").write_text("x" * (sizes.MOST_TEMPLATE_CHARACTERS + 1))
+    (tmp_path / "big").write_text("x" * (MOST_TEMPLATE_CHARACTERS + 1))
     agent = {"binary": {"path": "sleep"}, "files": {"a": {"from": "big"}}}
     with pytest.raises(SpecError, match=r"agents.a.files.a.*: big has more than .* upload"):
         plan(**group(agents={"a": agent}), folder=tmp_path)

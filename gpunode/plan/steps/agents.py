@@ -13,10 +13,9 @@ from gpunode.plan.nodes import BASE, AgentPlan, PlannedEngine, TemplateValues, e
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.custom import secret_named
 from gpunode.plan.steps.step import StepPlan
-from gpunode.spec.agents import Agent, split_control_plane
+from gpunode.spec.agents import MOST_TEMPLATE_CHARACTERS, Agent, split_control_plane
 from gpunode.spec.loading.problems import KeyPath, Problems
 from gpunode.spec.providers.rented import RentedMachine
-from gpunode.spec.sizes import MOST_TEMPLATE_CHARACTERS
 from gpunode.spec.stack import Group, Stack
 from gpunode.state.host_requirements import ControlPlane
 

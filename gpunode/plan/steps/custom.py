@@ -11,9 +11,8 @@ from gpunode.plan.nodes import BASE
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.loading.problems import KeyPath, Problems
-from gpunode.spec.sizes import MOST_STEPS_IN_ALL
 from gpunode.spec.stack import Stack
-from gpunode.spec.steps import Step
+from gpunode.spec.steps import MOST_STEPS_IN_ALL, Step
 
 
 def secret_named(name: str, stack: Stack, path: KeyPath, problems: Problems) -> str:
