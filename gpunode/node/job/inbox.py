@@ -17,6 +17,10 @@ from gpunode.common.step_errors import NeedsFiles, StepError
 from gpunode.node.job.context import Job
 
 
+class Damaged(StepError):
+    """A file in the inbox is not what was sent."""
+
+
 def _folder(job: Job) -> Path:
     return job.layout.inbox / job.name
 
@@ -65,8 +69,7 @@ def copy(job: Job, sha256: str, target: IO[bytes]) -> None:
             digest.update(block)
             target.write(block)
     if digest.hexdigest() != sha256:
-        clear(job)  # others may be torn too
-        raise StepError("a file was damaged on the node's disk; run pulumi up again")
+        raise Damaged("a file was damaged on the node's disk; run pulumi up again")
 
 
 def clear(job: Job) -> None:

@@ -185,8 +185,12 @@ def _upload(job: CustomJob) -> bool:
     differing = _differing(uploads := _uploads(job, inbox.listing(job, digest)))
     sums = {path: file.sha256 for path, file in differing.items()}
     inbox.demand(job, sums.values())
-    with placed_files.writing(job, sums, uploads, _owner(_account(job))):
-        _write(job, differing)
+    try:
+        with placed_files.writing(job, sums, uploads, _owner(_account(job))):
+            _write(job, differing)
+    except inbox.Damaged:
+        inbox.clear(job)  # others may be torn too
+        raise
     inbox.clear(job)
     placed_files.release(job, kept=uploads)
     return bool(differing)
