@@ -33,7 +33,13 @@ def copy_of(lab: Lab, original: Stack) -> Stack:
     }
     (stack.folder / "graph.json").write_text(json.dumps(graph))
     (stack.folder / "properties.json").write_text(json.dumps(properties))
-    (stack.folder / "__main__.py").write_text("from benchmarks.floor_program import main\nmain()\n")
+    return running(stack, "main()")
+
+
+def running(stack: Stack, call: str) -> Stack:
+    """Has the stack's program make this call of `floor_program`."""
+    program = f"from benchmarks import floor_program\nfloor_program.{call}\n"
+    (stack.folder / "__main__.py").write_text(program)
     stack.environment["PYTHONPATH"] = str(REPOSITORY)
     return stack
 

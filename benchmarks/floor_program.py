@@ -1,4 +1,4 @@
-"""A Pulumi program that declares the resources of an exported stack again, with no work in them."""
+"""Pulumi programs that declare the resources of a stack, with no work in them."""
 
 import atexit
 import gc
@@ -9,7 +9,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
-from benchmarks.floor_provider import Nothing
+from benchmarks.floor_provider import Bare, Nothing
 from dynamic_providers._pulumi import stack_traces
 from dynamic_providers._pulumi.waiting import wait_in_linear_time
 
@@ -54,3 +54,18 @@ def main() -> None:
                 Nothing(), name, sent | {"handover": inputs["title"]}, options
             )
     wait_in_linear_time()  # gpunode's tuning of the SDK belongs to the floor too
+
+
+@stack_traces.left_out()
+def bare(nodes: int, steps: int) -> None:
+    """Declares two components, a host and a row of steps for each node, without any property."""
+    for node in range(nodes):
+        inside = pulumi.ResourceOptions()
+        for kind in ("GpuNode", "Provisioning"):
+            part = pulumi.ComponentResource(f"gpunode:index:{kind}", f"node-{node}", None, inside)
+            part.register_outputs({})
+            inside = pulumi.ResourceOptions(parent=part)
+        for number in range(1 + steps):
+            last = Idle(Bare(), f"node-{node}/{number}", {}, inside)
+            inside = pulumi.ResourceOptions(parent=inside.parent, depends_on=[last])
+    wait_in_linear_time()

@@ -1,4 +1,4 @@
-"""A dynamic provider that does nothing, but hand back properties that it was given in a file."""
+"""Dynamic providers that do nothing. The first hands back properties from a file."""
 
 import functools
 import json
@@ -26,3 +26,10 @@ class Nothing(dynamic.ResourceProvider):
 
     def create(self, props: Properties) -> dynamic.CreateResult:
         return dynamic.CreateResult(props["title"], dict(_saved()[props["title"]]["outputs"]))
+
+
+class Bare(dynamic.ResourceProvider):
+    serialize_as_secret_always = False
+
+    def create(self, props: Properties) -> dynamic.CreateResult:
+        return dynamic.CreateResult("bare", props)
