@@ -42,6 +42,8 @@ def fetch_blobs(job: Job, name: str, store: Store, folder: Path) -> dict[str, st
     for digest, size in _sizes(job, f"{url}/manifests/{tag}").items():
         if not _is_needed(blob := store.blob(digest), size):
             continue
+        if any(other.parent != folder for other in folder.parent.glob(f"*/{blob.name}")):
+            continue  # it has just come with another model
         checksum = digest.partition(":")[2]
         try:
             download.fetch(job, f"{url}/blobs/{digest}", folder / blob.name, checksum)

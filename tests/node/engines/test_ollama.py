@@ -64,6 +64,16 @@ def test_ollama_pulls_only_what_its_registry_gives_nobody_else(tmp_path, downloa
     assert ("ollama" in agents) == bool(refused)
 
 
+def test_weights_that_two_models_share_are_downloaded_once(tmp_path, downloads):
+    name, manifests = downloads.add_registry(), "/v2/library/smol/manifests"
+    downloads.files[f"{manifests}/same"] = downloads.files[f"{manifests}/latest"]
+    models = [{"ollama": f"{name}:{tag}", "name": tag} for tag in ("latest", "same")]
+    install = {"path": str(assets.conda("ollama") / "bin/ollama")}
+    engine = engine_on_a_node(tmp_path, downloads, "ollama", models=models, install=install)
+    assert all(map(engine.has, engine.models))
+    assert downloads.times_fetched(digest(assets.chat_model())) == 1
+
+
 def test_parts_are_refused_in_preview_for_an_ollama_that_cannot_join_them(downloads):
     downloads.add_repository("test/m", dict.fromkeys(PARTS, HEADER))
     ollama = {"model": {"hf": "test/m"}, "device": "cpu"}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,8 +11,9 @@ from gpunode.node.engines import llamacpp_install
 from gpunode.node.job.context import Job
 from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
-from tests.support import gpus
+from tests.support import assets, gpus
 from tests.support.assets import packed
+from tests.support.model_nodes import engine_on_a_node
 from tests.support.plans import params, plan
 
 
@@ -110,3 +112,14 @@ def test_it_follows_the_volume_to_another_folder(machine, tmp_path):
     machine.layout.default_models.rename(tmp_path / "moved")
     machine.mount(models_dir=str(tmp_path / "moved"))
     assert machine.install().is_relative_to(tmp_path / "moved")
+
+
+@pytest.mark.parametrize("kind", ["ollama", "llamacpp"])
+def test_the_drivers_compiled_kernels_lie_beside_the_models(tmp_path, downloads, kind):
+    model = downloads.add_file("a.gguf", assets.embedding_model())
+    install = {"path": str(assets.conda(kind) / "bin/ollama") if kind == "ollama" else "/bin/true"}
+    engine = engine_on_a_node(tmp_path, downloads, kind, model=model, install=install, device="gpu")
+    service = engine.service("engine")
+    cache = Path(service.env["CUDA_CACHE_PATH"]).parent
+    assert cache.is_dir() and cache.is_relative_to(service.folder), "the service may write there"
+    assert any(map(cache.is_relative_to, engine.writable_folders))
