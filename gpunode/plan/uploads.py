@@ -80,6 +80,16 @@ def _names_below(source: Path, project: Path) -> list[str]:
     return names
 
 
+def _in_utf8(name: str) -> str:
+    """Returns a file's name as a node reads it, so that no digest depends on the locale."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+def local_name(listed: str) -> str:
+    """Returns the name on this machine of a file in a list."""
+    return os.fsdecode(listed.encode(errors="surrogateescape"))
+
+
 def _read(source: Path, project: Path) -> custom.Listing:
     try:
         if source.is_dir():
@@ -88,7 +98,7 @@ def _read(source: Path, project: Path) -> custom.Listing:
             raise Unusable(f"{source} is neither a file nor a folder; correct it")
         else:
             top, names = source.parent, [ITSELF]
-        paths = ((name, source / name) for name in names)
+        paths = ((_in_utf8(name), source / name) for name in names)
         return {n: {"sha256": files.checksum(path), "mode": _mode(path, top)} for n, path in paths}
     except OSError as error:
         raise Unusable(f"{error.filename}: {error.strerror}; correct it") from None

@@ -35,7 +35,7 @@ class Source:
         if (listing := uploads.planned_listing(written, digest, mode, project)) is None:
             raise _changed(self._root)
         self._list = listings.encoded(listing)
-        self._paths = {file["sha256"]: inner for inner, file in listing.items()}
+        self._paths = {file["sha256"]: uploads.local_name(name) for name, file in listing.items()}
 
     def checksum(self, name: str) -> str:
         return self._digest if name == listings.NAME else name

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -14,6 +15,7 @@ from gpunode.plan import uploads
 from gpunode.remote.errors import NodeError, Unreachable
 from gpunode.remote.files import uploads as sending
 from gpunode.spec.loading.problems import SpecError
+from tests.support import assets
 from tests.support.plans import params, plan
 from tests.support.steps import Node
 
@@ -217,6 +219,18 @@ def test_the_first_releases_list_opens_without_a_change(node, then):
 def test_the_digest_is_a_stored_format():
     listing = {"b/é": {"sha256": "0" * 64, "mode": "644"}, "a": {"mode": "755", "sha256": "f" * 64}}
     assert listings.digest_of(listing)[:16] == "7078d134b5efae53"
+
+
+def test_the_digest_does_not_depend_on_the_locale(node):
+    digest = node.configure({"app": APP}).wanted["app"]["params"]["upload"]["digest"]
+    shutil.rmtree(node.project / ".gpunode")
+    script = (
+        "from pathlib import Path; from gpunode.remote.files.uploads import Source;"
+        f"source = Source('app', '{digest}', None, Path.cwd());"
+        f"print(*source.chunks('{files.checksum(node.project / 'app/lib/é b')}'))"
+    )
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert assets.run(sys.executable, "-c", script, cwd=node.project, env=plain).strip() == "b'y'"
 
 
 def test_a_huge_folder_is_refused_before_it_is_read_or_walked_to_its_end(node, monkeypatch):
