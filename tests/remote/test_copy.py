@@ -6,8 +6,8 @@ import pytest
 from gpunode.common.errors import GpunodeError
 from gpunode.node.rpc import transfer
 from gpunode.remote import pool
-from gpunode.remote.files import copy
 from gpunode.remote.errors import NodeError
+from gpunode.remote.files import copy
 
 
 @pytest.mark.parametrize("size", [0, 1, transfer.CHUNK, 2 * transfer.CHUNK + 1])
