@@ -149,9 +149,10 @@ class Supervisor(Manager):
             "stdout_logfile_backups=2",
         ]
         with job.exclusively("supervisor"):
+            self._configure()
+            self._start(job)  # first, since a new supervisord starts every program that it knows
             changed = files.write(self.definition(name), "\n".join(lines) + "\n")
             self._configure()
-            self._start(job)
         return changed
 
     def pause(self, name: str) -> None:

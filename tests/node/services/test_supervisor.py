@@ -1,0 +1,17 @@
+"""Services under a real supervisord."""
+
+from gpunode.node import services
+from tests.support.job_node import JobNode
+from tests.support.stacks import eventually
+
+
+def test_the_first_service_starts_once_and_only_when_all_is_ready(tmp_path, downloads):
+    with JobNode(tmp_path, downloads.add_makers()) as node:
+        job = node.configure(node.stand_in("vllm")).job("serve")
+        manager, known = services.manager(node.layout), []
+        command = ["/bin/sh", "-c", "echo $$ >>starts; exec sleep 999"]
+        service = services.Service("first", command, {}, tmp_path)
+        manager.converge(job, service, lambda: known.extend(manager._call("getAllProcessInfo")))
+        starts = tmp_path / "starts"
+        eventually(lambda: starts.exists() and starts.read_text())
+        assert known == [] and starts.read_text().split() == [str(manager.pid("first"))]
