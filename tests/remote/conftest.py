@@ -30,4 +30,5 @@ def login_with(tmp_path, server):
 
 @pytest.fixture
 def connection(login_with):
-    return Connection(**login_with().model_dump(), python=sys.executable, layout={}, owner={})
+    layout = {"root": "/nonexistent"}
+    return Connection(**login_with().model_dump(), python=sys.executable, layout=layout, owner={})
