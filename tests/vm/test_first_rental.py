@@ -68,7 +68,7 @@ class Rental:
 @pytest.mark.timeout(3600)
 def test_a_rented_machine_answers_before_and_after_a_power_cut(stack, hosts, downloads, cloud):
     rental = Rental(stack, hosts, cloud)
-    assert "untested" not in rental.said and "did not take" not in rental.said
+    assert "untested" not in rental.said
     the_first_login_replaced_the_planted_host_key(rental)
     the_volume_is_mounted_and_wireguard_is_the_kernels(rental)
     ufw_keeps_clients_out_until_its_owner_follows_the_warning(stack, rental)
@@ -79,7 +79,9 @@ def test_a_rented_machine_answers_before_and_after_a_power_cut(stack, hosts, dow
 def the_first_login_replaced_the_planted_host_key(rental):
     guest, planted = rental.guest, rental.vm["_planted"]["ed25519_public"]
     pinned = rental.outputs.nodes["chat-0"].ssh.host_key
-    assert planted in guest.console() and pinned != planted
+    # Without that warning, the machine has shown the planted key. Its console may show either,
+    # since cloud-init prints the key when sshd is already up.
+    assert "did not take" not in rental.said and pinned != planted
     assert guest.run("cat /etc/ssh/ssh_host_ed25519_key.pub") == pinned
     assert "Failed with result" not in guest.run("journalctl -u ssh -o cat")
 

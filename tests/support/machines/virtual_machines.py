@@ -40,9 +40,6 @@ class VirtualMachine:
         """As root on the console, without SSH. It waits for a boot."""
         return _rig("exec", self.name, script).strip()
 
-    def console(self):
-        return (self._folder / "log").read_text(errors="replace")
-
     def exists(self):
         return self._folder.exists()
 
