@@ -1,11 +1,10 @@
 """How a first `up` grows with the number of nodes."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 
 from benchmarks import floor
 from benchmarks.figures import Figure
-from benchmarks.lab import PARALLEL, RELEASE, Lab, expect, up
+from benchmarks.lab import PARALLEL, RELEASE, Lab, expect, opened, up
 from benchmarks.meter import PROGRAM, PROVIDER, Reading, measure
 from gpunode.common import Json
 from tests.support.machines.hosts import Host
@@ -25,9 +24,8 @@ def three_steps(seconds: int) -> Json:
 def _install(title: str, stack: Stack, hosts: Sequence[Host]) -> Reading:
     reading = measure(f"{title}, {len(hosts)} nodes", lambda: up(stack, *PARALLEL))
     for host in hosts:
-        done = (log := host.root / "home/admin/done").read_text().split()
+        done = (host.root / "home/admin/done").read_text().split()
         expect(done == _STEPS, f"{host.name} ran {done}")
-        log.unlink()
     return reading
 
 
@@ -41,13 +39,14 @@ def beside_one_node(lab: Lab) -> Iterator[Figure]:
 
 
 def beside_the_floor(lab: Lab) -> Iterator[Figure]:
-    hosts, group = lab.start(100), {"steps": three_steps(0)}
-    ours = _install("gpunode", stack := lab.stack(hosts, group), hosts)
-    idle = floor.copy_of(lab, stack)
-    alone = measure("floor", lambda: up(idle, *PARALLEL))
-    floor.expect_same_size(idle, stack)
-    for host in hosts:  # so that they are new to the release too
-        shutil.rmtree(host.root / "opt/gpunode")
+    group = {"steps": three_steps(0)}
+    with opened() as own:  # each side gets new hosts, since used ones have less to do
+        hosts = own.start(100)
+        ours = _install("gpunode", stack := own.stack(hosts, group), hosts)
+        idle = floor.copy_of(own, stack)
+        alone = measure("floor", lambda: up(idle, *PARALLEL))
+        floor.expect_same_size(idle, stack)
+    hosts = lab.start(100)
     released = _install(RELEASE, lab.released(lab.stack(hosts, group)), hosts)
 
     what = "100 nodes, three short steps"
