@@ -177,6 +177,9 @@ class Transfer:
         if self._fatal:
             raise self._fatal
         if not partial.is_whole:
+            if isinstance(self._failure, HttpRefusal) and self._failure.status == 403:
+                # It may have been one connection too many. The next round's first one will tell.
+                raise SourceUnavailable(str(self._failure))
             raise self._failure or self._ended_early()
 
     def _wanted(self) -> int:

@@ -163,19 +163,20 @@ def test_no_mix_of_faults_gives_a_wrong_byte(job, downloads, url, target, waits,
 def test_connections_that_a_server_refuses_are_not_replaced(
     job, downloads, url, target, waits, status
 ):
-    served, refused = set(), []
+    seen, refused = [], []
 
     def admit_one(request):
-        if not served:
-            served.add(request)
-        if request not in served:
+        """The first connection may end before the others are refused, and is then made again."""
+        if request not in seen:
+            seen.append(request)
+        if request in seen[1:4]:
             refused.append(request)
             return status, {"Retry_After": 600}
         return eventually(lambda: len(refused) >= 3 or not start_of(request), PATIENCE) and None
 
     downloads.hooks[PATH] = admit_one
     download.fetch(job, url, target, SHA256)
-    assert target.read_bytes() == CONTENT and len(refused) == 3
+    assert target.read_bytes() == CONTENT and len(refused) == 3 and len(seen) <= 5
 
 
 def test_the_range_of_a_silent_connection_goes_to_another(job, downloads, url, target, monkeypatch):
