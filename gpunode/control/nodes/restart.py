@@ -2,11 +2,10 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from gpunode.common import protocol
+from gpunode.common.background import in_background
 from gpunode.common.errors import GpunodeError, suggestion
 from gpunode.common.params.step import StepRequest
 from gpunode.common.protocol import RESTART
@@ -73,19 +72,6 @@ def run(target: Target, report: steps.Report) -> None:
         steps.run(target.head.connection, _request(target), RESTART, _PATIENCE, report)
 
 
-def _in_the_background(work: Callable[[], object]) -> Future[object]:
-    outcome: Future[object] = Future()
-
-    def do() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=do, daemon=True).start()  # a pool's would outlast Ctrl-C
-    return outcome
-
-
 def _restart_worker(rank: Rank, report: steps.Report) -> None:
     ranks = Ranks(_PATIENCE, lambda stream, text: report(stream, f"on {rank.node}: {text}"))
     ranks.run(rank, RESTART)
@@ -100,7 +86,7 @@ def _with_workers(target: Target, report: steps.Report) -> None:
         if text == protocol.HEAD_IS_STOPPED:
             may_go_on.set()
 
-    head = _in_the_background(lambda: steps.run(connection, request, RESTART, _PATIENCE, take))
+    head = in_background(lambda: steps.run(connection, request, RESTART, _PATIENCE, take))
     head.add_done_callback(lambda _: may_go_on.set())
     may_go_on.wait()
     if not head.done():

@@ -1,16 +1,15 @@
 """Looks at, starts and parks a rented machine, without holding up the router's requests."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
 import sqlite3
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpunode.common import files
+from gpunode.common.background import in_background
 
 if TYPE_CHECKING:
     from gpunode.clouds.lifecycle.power import Handle, Power, Sighting
@@ -23,17 +22,7 @@ _log = logging.getLogger("gpunode.router")
 
 async def _in_thread(work: Callable[[], T]) -> T:
     """Unlike `asyncio.to_thread`, it lets the router end while a cloud is still waited for."""
-    done = concurrent.futures.Future[T]()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except Exception as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(done)
+    return await asyncio.wrap_future(in_background(work))
 
 
 class Machine:

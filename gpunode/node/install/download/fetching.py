@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 from gpunode.common import files
+from gpunode.common.background import in_background
 from gpunode.common.step_errors import SourceUnavailable, StepError, Stopped
 from gpunode.common.urls import shown
 from gpunode.node.install.download.partial import Closed, Partial, discard
@@ -23,7 +22,6 @@ _ALGORITHMS = {64: "sha256", 128: "sha512"}
 _MOST_STARTS = 4
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
-T = TypeVar("T")
 Consumer = Callable[[IO[bytes]], None]
 
 
@@ -78,20 +76,6 @@ def fetch(
         source.forget_address()
 
 
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one does not keep the process from ending."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 def _checksum(partial: Partial, algorithm: str) -> str:
     """Reads just behind the connections, and so from the page cache."""
     found = hashlib.new(algorithm)
@@ -129,8 +113,8 @@ def _attempt(
             job.note(f"{'resuming' if partial.held else 'downloading'} {url}")
             transfer = Transfer(job, source, partial, bool(digest), in_ranges)
             try:
-                hashed = _in_background(lambda: _checksum(partial, algorithm))
-                arrived = _in_background(transfer.run)
+                hashed = in_background(lambda: _checksum(partial, algorithm))
+                arrived = in_background(transfer.run)
                 arrived.add_done_callback(lambda _: partial.stop())
                 complaint = _consumed(partial, consume) if consume else None
                 arrived.result()
