@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Protocol
 from gpunode.clouds import pace
 from gpunode.clouds.errors import BadKey, CloudError, OutcomeUnknown
 from gpunode.models.gpus import Gpus
-from gpunode.spec.providers.rented import Place, RentedMachine
+from gpunode.spec.providers.rented import KeyValue, Place, RentedMachine
 from gpunode.state.rental import Mark, Order, Rental, read_label
 
 State = Literal["starting", "running", "stopped", "broken", "deleting"]
@@ -50,6 +50,8 @@ class Offer:
     image: str = ""  # its name; like the driver, empty if it is not known
     driver: str = ""  # the NVIDIA driver that the machine comes with
     ends: float | None = None  # as in `Instance`
+    # What a stack file writes in `machine` to get one like it, besides `provider`.
+    keys: Mapping[str, KeyValue] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,10 @@ class Cloud(abc.ABC):
     def satisfied_keys(self, instance: Instance | None, before: Rental, rental: Rental) -> set[str]:
         """Returns the keys of `rental` that a machine rented for `before` is known to meet."""
         return set()
+
+    def lasting_disk(self, rental: Rental, token: str) -> str | None:
+        """Names a disk that outlives the node's machines, and that `cleanup` would delete."""
+        return None
 
     def cleanup(self, rental: Rental, token: str | None) -> None:
         """Deletes what was made for a node's machine and is no longer used."""

@@ -163,6 +163,10 @@ class SupportsVolumes(_Capability):
     def delete_disk(self, disk_id: str, report: Report) -> None:
         """Deletes a volume, and returns once it is gone."""
 
+    def is_in_reach(self, disk: Disk, rental: Rental) -> bool:
+        """Says whether a machine in the rental's place can have this volume."""
+        return True
+
     def disk_of(self, rental: Rental, known_id: str | None = None) -> Disk | None:
         """Finds the volume that the rental names.
 

@@ -33,6 +33,8 @@ register("docker")
 register("openstack")
 register("hyperstack")
 register("vast")
+register("runpod")
+register("lambda", "gpunode.spec.providers.lambda_cloud", "gpunode.clouds.providers.lambda_cloud")
 
 
 def entry(provider: str) -> Entry:
