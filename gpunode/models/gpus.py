@@ -1,40 +1,12 @@
-"""Knows the memory and compute capability of common GPUs, for clouds that give only a name."""
+"""Describes a machine's GPUs, also where a cloud gives only their name."""
 
 import re
 from typing import NamedTuple
 
 from gpunode.common.facts import Gpu
-from gpunode.spec.base import plain
+from gpunode.models import gpu_names
 
-# Memory in MiB, and compute capability. The first name that fits counts.
-_KNOWN = {
-    "b300": (275040, "10.3"),
-    "b200": (183359, "10.0"),
-    "h200": (143771, "9.0"),
-    "h100nvl": (95830, "9.0"),
-    "h100": (81559, "9.0"),
-    "a10040": (40960, "8.0"),
-    "a100": (81920, "8.0"),
-    "pro6000": (97887, "12.0"),
-    "6000ada": (49140, "8.9"),
-    "a6000": (49140, "8.6"),
-    "a5000": (24564, "8.6"),
-    "a4000": (16376, "8.6"),
-    "a2000": (6138, "8.6"),
-    "a30": (24576, "8.0"),
-    "a2": (15356, "8.6"),
-    "l40": (46068, "8.9"),
-    "l4": (23034, "8.9"),
-    "5090": (32607, "12.0"),
-    "409048": (49140, "8.9"),
-    "4090": (24564, "8.9"),
-    "3090": (24576, "8.6"),
-    "v100": (32768, "7.0"),
-    "t4": (15360, "7.5"),
-    "gtx1080ti": (11264, "6.1"),
-    "gtx1080": (8192, "6.1"),
-    "p100": (16384, "6.0"),
-}
+_OF_ITS_NAME = 0.93  # the least that a card reports: 46,068 MiB for the L40's 48 GB
 
 
 class Gpus(NamedTuple):
@@ -60,22 +32,29 @@ class Gpus(NamedTuple):
         ]
 
 
-def _is_named(known: str, name: str) -> bool:
-    # Flavors' names are full of short pairs such as a2, which count only as a word of their own.
-    if known == "a2":
-        return bool(re.search(r"(^|(tesla|nvidia|gpu)[ _-]?)a2($|[ _-]\d+ ?g)", name.lower()))
-    return bool(re.search(rf"{known}(?!0)", plain(name)))
+def by_name(name: str, number: int, memory_gb: float = 0) -> Gpus | None:
+    """Looks a cloud's name up. With the memory that the cloud tells, any card is known."""
+    if card := gpu_names.read(name):
+        if memory_gb:
+            card = gpu_names.read(gpu_names.short_name(name, memory_gb)) or card
+        return Gpus(name, number, gpu_names.memory_mib(card), card.model.capability)
+    return Gpus(name, number, memory_gb * 1024 * _OF_ITS_NAME) if memory_gb else None
 
 
-def _memory(name: str, usual: int) -> int:
-    """Returns a card's MiB. Some come in several sizes, so a size in the name wins."""
-    size = re.search(r"(?<![\da-z.])(\d{1,3}) ?g(?:i?b)?(?![a-z\d])", name.lower())
+def _named_size(label: str, usual: int) -> int:
+    size = re.search(r"(?<![\da-z.])(\d{1,3}) ?g(?:i?b)?(?![a-z\d])", label.lower())
     named = int(size[1]) * 1024 if size else usual
-    return named if abs(named / usual - 1) > 0.1 else usual  # cards report up to 7% less
+    return named if abs(named / usual - 1) > 0.1 else usual
 
 
-def by_name(name: str, number: int) -> Gpus | None:
-    for known, (memory, capability) in _KNOWN.items():
-        if _is_named(known, name):
-            return Gpus(name, number, _memory(name, memory), capability)
+def in_label(label: str, number: int) -> Gpus | None:
+    """Finds a card's name among other words, as in an operator's `passthrough-a100-40g`."""
+    words = re.findall(r"[a-z]+|\d+", label.lower())[:32]
+    spans = [(a, b) for a in range(len(words)) for b in range(a + 1, len(words) + 1)]
+    for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
+        name = "".join(words[start:end])
+        # Labels are full of short pairs such as a2, which count only alone or after a brand.
+        if (name != "a2" or len(words) == 2) and (found := by_name(name, number)):
+            memory = _named_size(label, round(found.memory_mib))  # a share of a card has less
+            return found._replace(name=label, memory_mib=memory)
     return None

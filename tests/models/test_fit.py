@@ -200,7 +200,7 @@ def test_parallelism(given, sizes):
 def test_gpus_are_known_by_the_clouds_names():
     names = ("L40", "L4", "RTX-A4000", "H100-80G-PCIe-spot", "A100-80G-PCIe", "RTX4090", "A10")
     memory = [(found := gpus.by_name(name, 1)) and found.memory_mib for name in names]
-    assert memory == [46068, 23034, 16376, 81559, 81920, 24564, None]
+    assert memory == [46068, 23034, 16376, 81559, 81920, 24564, 23028]
 
 
 def test_facts_of_another_disk_refuse_nothing():

@@ -66,7 +66,7 @@ def _newest(things: Sequence[D]) -> D:
 def gpus_of(flavor: Flavor) -> gpus.Gpus | None:
     """Reads a flavor's GPUs from its PCI alias, where the cloud shows that."""
     name, _, count = flavor.get("extra_specs", {}).get("pci_passthrough:alias", "").partition(":")
-    return gpus.by_name(name, int(count)) if count.isdecimal() else None
+    return gpus.in_label(name, int(count)) if count.isdecimal() else None
 
 
 class Catalog:
