@@ -8,12 +8,17 @@ from tests.support import scheduling
 from tests.support.downloads import Downloads
 from tests.support.machines import openstack
 from tests.support.machines.hosts import BRIDGE, Hosts, network
-from tests.support.stacks import Stack
+from tests.support.stacks import CLOUD_PREFIXES, CLOUD_URLS, NOWHERE, Stack
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 for name in ("SSH_AUTH_SOCK", "HF_TOKEN"):
     os.environ.pop(name, None)
+# Only scripts/contract may reach a real cloud. A key file in the home folder then leads nowhere.
+if "GPUNODE_CONTRACT_MACHINE" not in os.environ:
+    for name in [name for name in os.environ if name.startswith(CLOUD_PREFIXES)]:
+        del os.environ[name]
+    os.environ.update(dict.fromkeys([*CLOUD_URLS, "GPUNODE_IP_LOOKUP_URL"], NOWHERE))
 # The tests start Python thousands of times, and Pulumi hundreds.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("GOGC", "400")
@@ -30,6 +35,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: a further case that only scripts/soak runs")
+    config.addinivalue_line("markers", "slow(needs): --quick leaves it out, for what it needs")
 
 
 def pytest_collection_modifyitems(config, items):

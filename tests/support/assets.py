@@ -35,6 +35,7 @@ _PACKAGES = {
     "ollama": "ollama=0.24.0=cpu*",
     "llamacpp": "llama.cpp=9222=cpu*",
     "caddy": "caddy==2.11.2",
+    "node": "nodejs=20",
     "python": "python=3.9",
     "vault": "vault=2.0.1",
 }
@@ -225,3 +226,17 @@ def makers_client(requirement, path):
     """
     run(sys.executable, "-m", "venv", "--without-pip", path)
     run("uv", "pip", "install", "-q", "--python", path / "bin/python", requirement)
+
+
+@cached("npm-{}-{}")
+def _npm_package(name, version, path):
+    programs = conda("node") / "bin"
+    env = {**os.environ, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    quiet = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
+    package = f"{name.replace('+', '/')}@{version}"
+    run(programs / "npm", "install", *quiet, "--prefix", path, package, env=env)
+
+
+def npm_package(name, version):
+    """Returns the package's folder. `conda("node")` has the program that runs it."""
+    return _npm_package(name.replace("/", "+"), version) / "node_modules" / name

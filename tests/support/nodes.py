@@ -13,6 +13,8 @@ from tests.support.plans import plan, with_model_facts
 
 MACHINES = {
     "hyperstack": {"provider": "hyperstack", "region": "CANADA-1", "flavor": "n3-L40x1"},
+    "lambda": {"provider": "lambda", "gpu": "A10"},
+    "runpod": {"provider": "runpod", "gpu": "RTX 4090"},
     "vast": {"provider": "vast", "gpu": "RTX 4090"},
 }
 _LIFECYCLES = {

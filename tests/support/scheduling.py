@@ -25,6 +25,7 @@ def needs_a_virtual_machine(item):
 
 def is_quick(item):
     is_slow = _has_a_stack(item) or "rig_image" in item.fixturenames
+    is_slow |= item.get_closest_marker("slow") is not None
     return not is_slow or item.name == _QUICK_STACK_TEST
 
 

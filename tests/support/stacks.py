@@ -24,8 +24,10 @@ WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 NET = str(int(os.environ.get("SYSTEMD_HOST_NET", "77")) + WORKER)
 PROJECT = f"gpunode{NET}"  # loopback ports follow from it, and all runs share those
 NOWHERE = "http://127.0.0.1:1"
+CLOUD_URLS = ["HYPERSTACK_API_URL", "LAMBDA_API_URL", "RUNPOD_API_URL", "VAST_URL"]
+CLOUD_PREFIXES = ("HYPERSTACK_", "LAMBDA_", "OS_", "RUNPOD_", "VAST_")  # of their variables
 REDIRECTED = ["GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL", "GPUNODE_OLLAMA_URL", "HF_ENDPOINT"]
-REDIRECTED += ["HYPERSTACK_API_URL", "VAST_URL", "GPUNODE_IP_LOOKUP_URL"]
+REDIRECTED += [*CLOUD_URLS, "GPUNODE_IP_LOOKUP_URL"]
 AWKWARD = 'it\'s "$(touch pwned)" `id` 100% %h {env.HOME} {} [a]* \\ ; # é'
 ONE_THREAD = ["-t", "1"]  # on busy cores llama.cpp is faster so
 LLAMACPP = {"model": {"hf": "test/smol", "name": "smol"}, "device": "cpu", "context": 512}
@@ -81,7 +83,7 @@ class Stack:
         inherited = {
             k: v
             for k, v in os.environ.items()
-            if not k.startswith(("PULUMI_", "HF_TOKEN", "HYPERSTACK_", "VAST_", "VAULT_", "OS_"))
+            if not k.startswith(("PULUMI_", "HF_TOKEN", "VAULT_", *CLOUD_PREFIXES))
         }
         self.environment = {
             **inherited,
