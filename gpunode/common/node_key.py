@@ -18,6 +18,7 @@ class _Request(TypedDict):
 
 class Call(_Request, total=False):
     body: Json  # in the cloud's own format
+    otherwise: Call  # another way to the same end, which is tried if this one fails
 
 
 class Key(TypedDict, total=False):

@@ -79,6 +79,8 @@ class RentedMachine(Section):
     NODE_KEY: ClassVar[NodeKey | None] = None
 
     WIPED_BY_PARKING: ClassVar[str | None] = None  # a folder
+    # The only folder that outlasts a stop. See `gpunode.clouds.containers.wiped_start`.
+    LASTING_FOLDER: ClassVar[str | None] = None
 
     API_KEY: ClassVar[ApiKey | None] = None
     CREDENTIALS_FILE: ClassVar[CredentialsFile | None] = None
