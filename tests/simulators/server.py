@@ -1,4 +1,4 @@
-"""What both simulators share: routing, switches for faults, and interrupting any one call."""
+"""What the simulators share: routing, switches for faults, and interrupting any one call."""
 
 import collections
 import contextlib
@@ -74,7 +74,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.wfile.write(body)
 
-    do_POST = do_PUT = do_DELETE = do_GET
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
 
 class Simulator:
