@@ -27,6 +27,15 @@ def _adapter(shape: Any) -> TypeAdapter[Any]:
     return TypeAdapter(shape)
 
 
+def _without_values(error: Exception) -> str:
+    """Says what is wrong with a reply, and quotes none of it, since it may hold secrets."""
+    text = str(error)
+    if isinstance(error, ValidationError):
+        found = error.errors(include_input=False)
+        text = ", ".join(" ".join(map(str, (*one["loc"], one["msg"]))) for one in found)
+    return " ".join(text.split())[:300]
+
+
 class Reply(BaseModel):
     model_config = ConfigDict(str_strip_whitespace=True, hide_input_in_errors=True)
 
@@ -51,6 +60,10 @@ class Api(abc.ABC):
     def refusal(self, status: int, body: dict[str, Any]) -> CloudError | None:
         """Turns a reply into its error, if it is one. `call` handles a plain 429 or 5xx."""
 
+    def observe(self, headers: httpx.Headers) -> None:
+        """Sees the headers of each reply, where a cloud may tell what is left of its limits."""
+        return
+
     def call(self, method: str, path: str, *, safe: bool, **request: Any) -> Any:
         """Makes a request and returns its JSON. It repeats a sent one only if that is `safe`."""
         name, gap = self.limit(method, path)
@@ -63,7 +76,7 @@ class Api(abc.ABC):
                 wait = min(max(error.seconds, pause), 60)
                 if (throttled := throttled + wait) > _THROTTLED_SECONDS:
                     raise
-                self._hold_back(name, wait)
+                self.hold_back(name, wait)
             except OutcomeUnknown as error:
                 was_sent = not isinstance(error.__cause__, _NEVER_SENT)
                 if (failures := failures + 1) == _FAILURES or (was_sent and not safe):
@@ -78,9 +91,8 @@ class Api(abc.ABC):
                 body = body[key]
             return cast(T, _adapter(cast(Hashable, shape)).validate_python(body))
         except (LookupError, TypeError, ValidationError) as error:
-            text = " ".join(str(error).split())[:300]
             raise OutcomeUnknown(
-                f"{self.TITLE}'s reply cannot be read ({text}); try again"
+                f"{self.TITLE}'s reply cannot be read ({_without_values(error)}); try again"
             ) from None
 
     def await_turn(self, name: str, gap: float) -> None:
@@ -92,9 +104,10 @@ class Api(abc.ABC):
                     return
             pace.sleep(wait + 0.001)
 
-    def _hold_back(self, name: str, seconds: float) -> None:
+    def hold_back(self, name: str, seconds: float) -> None:
+        """Lets no thread have a turn of that name for so long."""
         with self._lock:
-            self._next_turn[name] = max(self._next_turn[name], pace.now() + seconds)
+            self._next_turn[name] = max(self._next_turn.get(name, 0), pace.now() + seconds)
 
     def _once(self, method: str, path: str, request: dict[str, Any]) -> Any:
         try:
@@ -106,6 +119,7 @@ class Api(abc.ABC):
         except httpx.HTTPError as error:
             reason = str(error) or type(error).__name__
             raise OutcomeUnknown(f"{self.TITLE} does not answer ({reason}); try again") from error
+        self.observe(response.headers)
         try:
             body = response.json()
         except ValueError:

@@ -66,9 +66,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         is_text = isinstance(answer.body, str)
         body = (answer.body if is_text else json.dumps(answer.body)).encode()
+        usual = {"Content_Type": "text/plain" if is_text else "application/json"}
+        usual["Content_Length"] = len(body)
+        if answer.status == 204:
+            body, usual = b"", {}
         self.send_response(answer.status)
-        self.send_header("Content-Type", "text/plain" if is_text else "application/json")
-        for name, value in {"Content_Length": len(body), **answer.headers}.items():
+        for name, value in (usual | answer.headers).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         with contextlib.suppress(ConnectionError):
@@ -170,14 +173,17 @@ class Simulator:
             try:
                 self.advance()
                 reply = self._dispatch(request)
-            except Answer:
-                if not interruption:
+            except Answer as answer:
+                if not interruption and answer.status not in (201, 204):
                     raise
+                reply = answer
         self.after_call(request)
         if interruption == "500 after":
             raise Answer(500, {"message": "Internal Server Error"})
         if interruption:
             raise Dropped
+        if isinstance(reply, Answer):
+            raise reply
         return json.loads(json.dumps(reply))
 
     def _dispatch(self, request):
