@@ -1,0 +1,37 @@
+"""The SSH key that a launch names. Each node has its own entry, so that it can go with the node."""
+
+from gpunode.clouds import pace
+from gpunode.clouds.errors import Gone, Retryable
+from gpunode.clouds.providers.lambda_cloud.api import LambdaApi, Named, Refused
+from gpunode.keys import ssh_keys
+from gpunode.state.rental import PREFIX, Order
+
+_PATH = "/ssh-keys"
+
+
+class SshKeys:
+    def __init__(self, api: LambdaApi) -> None:
+        self._api = api
+        self._listed = pace.SingleFlightCache(lambda: list(api.rows(Named, _PATH)))
+
+    def of_node(self, token: str) -> list[Named]:
+        return [found for found in self._listed.get() if found.name == f"{PREFIX}-{token}"]
+
+    def prepare(self, order: Order) -> str:
+        """Makes sure of the node's entry, and returns its name."""
+
+        def look() -> Named | None:
+            return next(iter(self.of_node(order.token)), None)
+
+        public_key = ssh_keys.load(order.private_key).public
+        body = {"name": f"{PREFIX}-{order.token}", "public_key": public_key}
+        return (look() or self._api.make(Named, _PATH, body, look)).name
+
+    def delete(self, key: Named) -> None:
+        """Raises Retryable if Lambda refuses, which it does alike for a used and an unknown key."""
+        try:
+            self._api.delete(f"{_PATH}/{key.id}")
+        except Gone:
+            return
+        except Refused as error:
+            raise Retryable(error.message) from None
