@@ -179,6 +179,33 @@ def test_connections_that_a_server_refuses_are_not_replaced(
     assert target.read_bytes() == CONTENT and len(refused) == 3 and len(seen) <= 5
 
 
+def test_a_403_is_not_final_if_the_working_connection_has_ended_first(
+    job, downloads, url, target, waits, monkeypatch
+):
+    """That one brings no byte, so the round shows no progress and ends with the refusal."""
+    counts, body = [], threading.Event()
+
+    def share(self, claim, refused_for):
+        counts.append(claim.open)
+        return 2 if len(counts) == 1 else claim.open
+
+    def refuse_the_second(request):
+        if len(downloads.requests) != 2:
+            return None
+        eventually(lambda: 2 in counts, PATIENCE)
+        body.set()
+        eventually(lambda: counts[-1] == 1, PATIENCE)
+        downloads.cuts.clear()
+        return 403, {}
+
+    monkeypatch.setattr(transfer.Share, "renew", share)
+    downloads.holds[PATH], downloads.cuts[PATH] = body, 0
+    downloads.hooks[PATH] = refuse_the_second
+    download.fetch(job, url, target, SHA256)
+    assert target.read_bytes() == CONTENT
+    assert [first for first, _ in downloads.ranges(PATH)[:3]] == [0, RANGE, 0]
+
+
 def test_the_range_of_a_silent_connection_goes_to_another(job, downloads, url, target, monkeypatch):
     monkeypatch.setattr(lanes, "_SILENT_SECONDS", 0.05)
     gate = Gate(lambda request: start_of(request) == 5 * RANGE and not gate.waiting)
