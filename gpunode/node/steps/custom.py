@@ -185,6 +185,7 @@ def _upload(job: CustomJob) -> bool:
     differing = _differing(uploads := _uploads(job, inbox.listing(job, digest)))
     sums = {path: file.sha256 for path, file in differing.items()}
     inbox.demand(job, sums.values())
+    placed_files.make_room(job, sums)
     try:
         with placed_files.writing(job, sums, uploads, _owner(_account(job))):
             _write(job, differing)

@@ -224,9 +224,16 @@ def _keep_original(job: Job, path: Path) -> _Entry:
     if not os.path.lexists(path):
         return {}
     if path.is_dir() or not (path.is_symlink() or stat.S_ISREG(path.lstat().st_mode)):
-        raise StepError(f"{path} is there and is no plain file; choose another path")
+        raise StepError(f"{path} is there and is no plain file; move it, or choose another path")
     _duplicate(path, _copy_of(job.layout, str(path)))
     return {"original": _described(path)}
+
+
+def _missing_folders(keys: Iterable[str]) -> set[Path]:
+    missing = {folder for folder in map(Path, _above(keys)) if not folder.is_dir()}
+    if taken := min(filter(os.path.lexists, missing), default=None):
+        raise StepError(f"{taken} is there and is no folder; move it, or choose another path")
+    return missing
 
 
 def _make_folders(folders: Iterable[Path], owner: tuple[int, int] | None) -> None:
@@ -250,7 +257,7 @@ def writing(
     key_of, report = _keys({*sums, *unchanged}), _Report()
     keys, claimed = {key_of[path]: digest for path, digest in sums.items()}, set(key_of.values())
     with report.shown(job), _changing(job) as placed:
-        entries = placed["files"]
+        entries, new = placed["files"], _missing_folders(keys)
         for key, digest in keys.items():
             entry = entries.get(key, {"steps": [], "sha256": []})
             content = _content(Path(key)) if key in entries else None
@@ -262,7 +269,6 @@ def writing(
             entries[key] = entry | {"sha256": [*ours, digest]}
         for key in claimed & entries.keys():
             entries[key]["steps"] = sorted({*entries[key]["steps"], job.name})
-        new = {folder for folder in map(Path, _above(keys)) if not folder.exists()}
         placed["folders"] = sorted({*placed["folders"], *map(str, new)})
     _make_folders(new, folders_owner)
     yield
@@ -293,7 +299,8 @@ def _give_back(job: Job, path: Path, entry: _Entry, report: _Report, spares_edit
     is_written = entry.get("is_written")  # else what is there may never have been ours
     if not _has_original(entry):
         if is_ours or (is_written and not spares_edits and not path.is_dir()):
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
         elif is_written:
             report.edited.append(f"{path} was changed on the node, so it stays")
     elif is_ours:
@@ -351,3 +358,14 @@ def release(job: Job, kept: Iterable[Path] = (), spares_edits: bool = True) -> N
         needed = _above({*entries, *keys})
         files.remove_if_empty(*map(Path, sorted(set(placed["folders"]) - needed, reverse=True)))
         placed["folders"] = sorted(set(placed["folders"]) & needed)
+
+
+def make_room(job: Job, paths: Iterable[Path]) -> None:
+    """Lets go of the step's files that are to become folders, or whose folders become files."""
+    if not (keys := set(_keys(paths).values())):
+        return
+    above, folders = _above(keys), tuple(key + os.sep for key in keys if os.path.isdir(key))
+    own = _leaving(job, _read(job.layout), set())
+    staying = [key for key in own if key not in above and not key.startswith(folders)]
+    if len(staying) < len(own):
+        release(job, kept=map(Path, (*keys, *staying)))

@@ -139,6 +139,55 @@ def test_a_failed_change_leaves_the_list_by_which_drift_is_found(node):
     assert node.drift("app") == ["the list of its files is missing"]
 
 
+AS_FILE, AS_FOLDER = {"x": b"file"}, {"x/y": b"inside", "x/deep/z": b"deeper"}
+
+
+def refill(node, contents):
+    shutil.rmtree(node.project / "app")
+    fill(node.project / "app", contents)
+
+
+@pytest.mark.parametrize(("old", "new"), [(AS_FILE, AS_FOLDER), (AS_FOLDER, AS_FILE)])
+def test_a_file_may_become_a_folder_and_a_folder_a_file(node, old, new):
+    for wanted in (FILES | old, FILES | new, new, old):
+        refill(node, wanted)
+        node.up({"app": APP})
+        assert contents(node.home / "srv/app") == wanted and not node.drift("app")
+    node.destroy()
+    assert not list(node.home.iterdir()) and not node.warnings
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "own", "is_older", "told"),
+    [
+        (AS_FILE, AS_FOLDER, "x", True, "is there and is no folder; move it"),
+        (AS_FILE, AS_FOLDER, "x", False, "is there and is no folder; move it"),
+        (AS_FOLDER, AS_FILE, "x/own", False, "is there and is no plain file; move it"),
+    ],
+    ids=["replaced", "edited", "added"],
+)
+def test_the_users_own_file_does_not_give_way_to_that(node, old, new, own, is_older, told):
+    target, mine = node.home / "srv/app", {own: b"mine"}
+    fill(target, mine if is_older else {})
+    refill(node, old)
+    node.up({"app": APP})
+    fill(target, {} if is_older else mine)
+    refill(node, new)
+    assert f"{target / 'x'} {told}" in str(node.configure({"app": APP}).apply("app"))
+    assert contents(target) == mine
+    (target / "x").rename(node.home / "moved")
+    node.up({"app": APP})
+    assert contents(target) == new
+
+
+def test_an_upload_is_removed_though_a_file_has_taken_its_folders_place(node):
+    node.up({"app": APP})
+    shutil.rmtree(node.home / "srv/app/lib")
+    fill(node.home / "srv/app", {"lib": b"mine"})
+    node.destroy()
+    assert contents(node.home) == {"srv/app/lib": b"mine"}
+
+
 def test_reports_of_many_files_stay_short(node):
     many = {f"many/{number}": b"sent" for number in range(30)}
     fill(node.project / "app", many)
