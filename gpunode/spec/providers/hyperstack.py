@@ -37,7 +37,8 @@ class HyperstackMachine(CloudMachine):
     """The flavor, such as `n3-L40x1`. Without this or `gpu`, the cheapest flavor that the models
     fit is chosen."""
     gpu: Line | None = None
-    """A GPU, such as `L40` or `H100`. The cheapest flavor in stock that has it is chosen."""
+    """A [GPU name](gpus.md#gpu-names), such as `L40` or `H100`. The cheapest flavor in stock that
+    has it is chosen."""
     gpu_count: Count = 1
     """The number of GPUs in each node. It cannot be combined with `flavor`. Without `gpu`, the
     default is as many as the models need."""

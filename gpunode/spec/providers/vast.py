@@ -53,8 +53,8 @@ class VastMachine(CloudMachine):
 
     provider: Annotated[Literal["vast"], one_of("vast"), BeforeValidator(_without_suffix)]
     gpu: Annotated[list[Line], listed(Line, _split_names), AfterValidator(as_set)] = []
-    """Cards such as `RTX 4090`, or families such as `H100`. Without this or `min_vram_gb`, the
-    cheapest that the models fit."""
+    """One or more [GPU names](gpus.md#gpu-names), such as `RTX 4090` or `H100`. Without this or
+    `min_vram_gb`, the cheapest that the models fit."""
     gpu_count: Count = 1
     """GPUs in each node. Where the models choose the GPU, by default as many as they need."""
     min_vram_gb: Amount = 0

@@ -1,8 +1,8 @@
 import pytest
 
 from dynamic_providers._shared import cloud as provider
-from gpunode.clouds.errors import CloudError
-from tests.simulators.hyperstack import _IMAGES
+from gpunode.clouds.errors import CloudError, InvalidRequest, NoStock
+from tests.simulators.hyperstack import _FLAVORS, _IMAGES
 from tests.support.nodes import Node
 
 R535, R570, R595, PLAIN = _IMAGES
@@ -122,6 +122,8 @@ def test_a_machine_behind_the_wrong_rule_is_deleted_and_not_made_again(hyperstac
         ({"gpu": "H100", "gpu_count": 2}, [], "n3-H100x2"),
         ({"gpu": "H100", "spot": True}, [], "n3-H100x1-spot"),
         ({"gpu": "RTX A6000"}, [], "n3-RTX-A6000x1"),
+        ({"gpu": "NVIDIA H100 80GB HBM3"}, [], "n3-H100-SXM5x1"),
+        ({"gpu": "SXM5"}, [], "n3-H100-SXM5x1"),
     ],
 )
 def test_gpu_picks_the_cheapest_flavor_in_stock(hyperstack, keys, sold_out, flavor):
@@ -176,6 +178,42 @@ def test_a_written_image_narrows_the_flavors(hyperstack):
     hyperstack.restricted_images[R595] = ("hard", ["n3-H100-SXM5x1"])
     node(flavor=None, gpu="H100", image=R595).up()
     assert hyperstack.machines()[0]["flavor"]["name"] == "n3-H100-SXM5x1"
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_real"),
+    [
+        ({"gpu": "L40S"}, True),
+        ({"gpu": "A100 40GB"}, True),
+        ({"gpu": "L40", "gpu_count": 8}, True),
+        ({"gpu": "L4O"}, False),
+        ({"gpu": "L40", "region": "MARS-1"}, False),
+    ],
+)
+def test_only_a_real_card_that_is_not_sold_counts_as_no_stock(hyperstack, keys, is_real):
+    with pytest.raises(InvalidRequest) as caught:
+        provider.connect("hyperstack").offers(node(flavor=None, **keys).rental)
+    assert isinstance(caught.value, NoStock) == is_real
+
+
+def test_each_offers_keys_find_it_again(hyperstack, monkeypatch):
+    monkeypatch.setitem(_FLAVORS, "n3-L40x1-new", ("L40-new", 1))
+    hyperstack.prices["L40-new"] = 0.9
+    client = provider.connect("hyperstack")
+    for name in _FLAVORS:
+        [offer] = client.offers(node(flavor=name).rental)
+        again = client.offers(node(**{"flavor": None, **offer.keys}).rental)
+        assert offer in again and offer.gpus
+    assert client.offers(node(flavor=None, gpu="L40").rental)[0].id == "n3-L40x1-new"
+
+
+def test_a_volume_is_in_reach_only_in_its_region_and_environment(hyperstack):
+    node(VOLUME).up()
+    client = provider.connect("hyperstack")
+    [disk] = client.disks()
+    places = [{}, {"region": "NORWAY-1"}, {"environment": "default-CANADA-1"}]
+    found = [client.is_in_reach(disk, node(VOLUME, **place).rental) for place in places]
+    assert found == [True, False, False]
 
 
 def test_a_deleted_volume_that_stays_listed_is_gone(hyperstack):

@@ -6,7 +6,7 @@ import pytest
 
 from dynamic_providers._shared import cloud as provider
 from gpunode.clouds import containers
-from gpunode.clouds.errors import BadKey, CloudError, InvalidRequest
+from gpunode.clouds.errors import BadKey, CloudError, InvalidRequest, NoStock
 from gpunode.clouds.pricing.forecast import forecast
 from gpunode.control import state
 from gpunode.control.machines import Machines
@@ -67,6 +67,8 @@ def test_each_filter_holds_whether_or_not_the_server_keeps_it(vast, keys, misfit
         ("H100 PCIe, H100-SXM5", ["H100 PCIE", "H100 SXM"]),
         ("RTX 6000 Ada", ["RTX 6000Ada"]),
         ("NVIDIA GeForce RTX 4080 SUPER", ["RTX 4080S"]),
+        ("RTX PRO", ["RTX PRO 6000 S", "RTX PRO 6000 WS"]),
+        ("NVIDIA H100 80GB HBM3, A800", ["H100 SXM"]),
         ("rtx3090", ["RTX 3090"]),
         ("T4, L4, A10, A6000", ["A10", "L4", "RTX A6000", "Tesla T4"]),
     ],
@@ -77,6 +79,27 @@ def test_families_and_spellings_become_vasts_own_names(vast, written, names):
     assert offered(made.rental) == added and vast.created == 1
     search = next(call for call in vast.calls if "bundles" in call.path)
     assert search.body["gpu_name"] == {"in": names}
+    if written != "RTX PRO":
+        vast.switch_on("gpu_names_gone")
+        new_process()
+        assert offered(made.rental) == added
+
+
+def test_a_size_tells_apart_the_cards_of_one_name(vast):
+    small, large = (vast.add_offer(1, gpu_name="A100 SXM4", gpu_ram=gb * 1024) for gb in (40, 80))
+    for written, meant in {"A100 40GB": [small], "A100 80GB": [large]}.items():
+        assert offered(node(gpu=written).rental) == [row["id"] for row in meant]
+    both = provider.connect("vast").offers(node(gpu="A100").rental)
+    assert [offer.keys for offer in both] == [{"gpu": "A100 SXM 40GB"}, {"gpu": "A100 SXM 80GB"}]
+    with pytest.raises(NoStock, match="has no GPU GH200"):
+        offered(node(gpu="GH200").rental)
+
+
+def test_the_keys_of_a_card_with_added_memory_ask_for_that(vast):
+    row = vast.add_offer(1, gpu_name="RTX 3090", gpu_ram=49152, num_gpus=2)
+    [offer] = provider.connect("vast").offers(node(gpu="RTX 3090", gpu_count=2).rental)
+    vast.add_offer(0.5, gpu_name="RTX 3090", num_gpus=2)
+    assert offered(node(**offer.keys).rental) == [row["id"]]
 
 
 def test_an_unknown_gpu_gets_the_nearest_names(vast):

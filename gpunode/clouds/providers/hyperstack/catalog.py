@@ -2,25 +2,44 @@
 
 import contextlib
 
-from gpunode.clouds import pace
+from gpunode.clouds import gpu_choice, pace
 from gpunode.clouds.base import Offer
 from gpunode.clouds.errors import CloudError, InvalidRequest
 from gpunode.clouds.providers.hyperstack import images as hyperstack_images
 from gpunode.clouds.providers.hyperstack.api import Flavor, HyperstackApi, Image, Price, Size, Vm
 from gpunode.common.errors import suggestion
-from gpunode.models import gpus
+from gpunode.models import gpu_names, gpus
 from gpunode.spec.base import plain
 from gpunode.spec.providers.hyperstack import HyperstackMachine
+from gpunode.spec.providers.rented import KeyValue
 from gpunode.state.rental import Rental
 
 _FOR_EVER = float("inf")
 
 
-def _has_gpu(flavor: Flavor, wanted: str) -> bool:
-    """Compares whole words of the GPU's name, so `H100` is any H100, and `L40` is no L40S."""
-    words = (flavor.gpu or "").lower().split("-")
+def _has_words(gpu: str, wanted: str) -> bool:
+    """Says whether the name is some whole words of Hyperstack's, such as `SXM5`."""
+    words = gpu.lower().split("-")
     spans = ("".join(words[a:b]) for a in range(len(words)) for b in range(a + 1, len(words) + 1))
     return plain(wanted) in spans
+
+
+def _is_meant(gpu: str, wanted: str) -> bool:
+    """Goes by the card where both names are known ones, and else by their words."""
+    if gpu_names.read(gpu) and gpu_names.read(wanted):
+        return gpu_names.matches(wanted, gpu)
+    return _has_words(gpu, wanted)
+
+
+def _with_gpu(flavors: list[Flavor], region: str, wanted: str) -> list[Flavor]:
+    anywhere = [flavor for flavor in flavors if _is_meant(flavor.gpu or "", wanted)]
+    if found := [flavor for flavor in anywhere if flavor.region_name.upper() == region]:
+        return found
+    if others := sorted({flavor.region_name for flavor in anywhere}):
+        raise gpu_choice.NotSold(f"{region} has no GPU {wanted}; it is in {', '.join(others)}")
+    there = [flavor for flavor in flavors if flavor.region_name.upper() == region]
+    names = gpu_choice.select([wanted], {flavor.gpu for flavor in there if flavor.gpu}, region)
+    return [flavor for flavor in there if flavor.gpu in names]
 
 
 def _is_spot(flavor: Size) -> bool:
@@ -45,7 +64,7 @@ def _able_to_park(flavors: list[Flavor]) -> list[Flavor]:
 
 
 def _gpus(flavor: Flavor) -> gpus.Gpus | None:
-    return gpus.by_name(flavor.gpu or "", flavor.gpu_count or 1)
+    return gpus.in_label(flavor.gpu or "", flavor.gpu_count or 1)
 
 
 def _fitting(flavors: list[Flavor], rental: Rental) -> list[Flavor]:
@@ -69,15 +88,23 @@ def _fitting(flavors: list[Flavor], rental: Rental) -> list[Flavor]:
         known = [flavor for flavor in there if _gpus(flavor) and _is_spot(flavor) == spot]
         return [flavor for flavor in known if flavor.gpu_count in rental.gpu_counts]
     gpu, count = machine.gpu, machine.gpu_count
-    if not (with_gpu := [flavor for flavor in there if _has_gpu(flavor, gpu)]):
-        fix = suggestion(gpu, (flavor.gpu for flavor in there if flavor.gpu))
-        raise InvalidRequest(f"{region} has no GPU {gpu}; {fix}")
+    with_gpu = _with_gpu(flavors, region, gpu)
     if found := [f for f in with_gpu if f.gpu_count == count and _is_spot(f) == spot]:
         return found
     names = ", ".join(flavor.name for flavor in with_gpu)
-    raise InvalidRequest(
+    raise gpu_choice.NotSold(
         f"{region} has no {'spot ' * spot}flavor with {count}x {gpu}; it has {names}"
     )
+
+
+def _keys(flavor: Flavor) -> dict[str, KeyValue]:
+    keys: dict[str, KeyValue] = {"region": flavor.region_name.upper()}
+    if not (flavor.gpu and gpu_names.read(flavor.gpu)):
+        return keys | {"flavor": flavor.name}
+    keys["gpu"] = gpu_names.short_name(flavor.gpu)
+    if (count := flavor.gpu_count or 1) > 1:
+        keys["gpu_count"] = count
+    return keys | {"spot": True} if _is_spot(flavor) else keys
 
 
 class Catalog:
@@ -92,6 +119,9 @@ class Catalog:
         self._images: pace.SingleFlightCache[list[Image]] = pace.SingleFlightCache(
             lambda: api.grouped(Image, api.read("/core/images"), "images", "images")
         )
+
+    def regions(self) -> list[str]:
+        return sorted({flavor.region_name.upper() for flavor in self._flavors.get(60)})
 
     def rate(self, name: str) -> float:
         for row in self._prices.get(_FOR_EVER):
@@ -169,6 +199,7 @@ class Catalog:
                 parked_usd_per_hour=self.price(f, volume_gb, keeps_address, is_parked=True),
                 image=image.name,
                 driver=image.driver,
+                keys=_keys(f),
             )
             for f, image in self._with_images(flavors, rental)
             if f.stock_available

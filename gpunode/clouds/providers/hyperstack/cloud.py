@@ -128,6 +128,9 @@ class Hyperstack(
         route = "public" if order.machine_as(HyperstackMachine).public_ip else "private"
         return {name: address for name, address in instance.addresses.items() if name == route}
 
+    def markets(self) -> list[Place]:
+        return [{"region": region} for region in self._catalog.regions()]
+
     def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
         offers = self._catalog.offers(rental, oldest)
         self._site.expect_written_environment(rental)
@@ -254,6 +257,11 @@ class Hyperstack(
 
     def disks(self) -> list[Disk]:
         return [*map(self._disk, self._site.our_volumes())]
+
+    def is_in_reach(self, disk: Disk, rental: Rental) -> bool:
+        """A volume belongs to one environment, and so to one region."""
+        volume = self._site.volume(disk.id)
+        return bool(volume and volume.environment == site.environment_name(rental))
 
     def disk_of(self, rental: Rental, known_id: str | None = None) -> Disk | None:
         volume = self._site.volume_of(rental, known_id)

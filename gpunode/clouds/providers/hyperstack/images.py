@@ -29,7 +29,7 @@ def _allowed(flavor: Flavor, images: list[Image]) -> list[Image]:
 
 
 def _default(flavor: Flavor, allowed: list[Image], rental: Rental) -> Image:
-    gpu = gpus.by_name(flavor.gpu or "", 1)
+    gpu = gpus.in_label(flavor.gpu or "", 1)
 
     def rank(image: Image) -> tuple[object, ...]:
         # A driver that is too old is no obstacle where the driver step may replace it.

@@ -152,6 +152,10 @@ class Site:
             return None
         return None if volume.is_deleted else volume
 
+    def volume(self, volume_id: str) -> Volume | None:
+        listed = (volume for volume in self.volumes() if str(volume.id) == volume_id)
+        return next(listed, None) or self._unlisted(volume_id)
+
     def volume_of(self, rental: Rental, known_id: str | None = None) -> Volume | None:
         assert rental.volume
         wanted = (rental.volume.name, environment_name(rental))
@@ -209,8 +213,7 @@ class Site:
     def delete_volume(self, volume_id: str, report: Report) -> None:
         said = ""
         for _ in pace.polls(_VOLUME_SECONDS):
-            listed = (volume for volume in self.volumes() if str(volume.id) == volume_id)
-            if not (volume := next(listed, None) or self._unlisted(volume_id)):
+            if not (volume := self.volume(volume_id)):
                 return
             said = volume.status.lower()
             if said != "deleting":

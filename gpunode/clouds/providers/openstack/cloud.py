@@ -112,9 +112,17 @@ class OpenStack(
         price = machine.usd_per_hour or 0
         image = self._image_to_boot(rental)
         name, driver = (image.get("name") or "", images.driver_of(image)) if image else ("", "")
-        gpus = gpus_of(flavor)
         return [
-            Offer(flavor["id"], text, price, details=flavor, gpus=gpus, image=name, driver=driver)
+            Offer(
+                flavor["id"],
+                text,
+                price,
+                details=flavor,
+                gpus=gpus_of(flavor),
+                image=name,
+                driver=driver,
+                keys={**rental.place, "flavor": machine.flavor},
+            )
         ]
 
     def _image_to_boot(self, rental: Rental) -> Image | None:

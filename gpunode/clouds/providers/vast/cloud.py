@@ -146,7 +146,7 @@ class Vast(SupportsRouterKeys, SupportsPrices, SupportsCharges, SupportsSelfStop
         written = rental.machine_as(VastMachine).gpu
         if written and (known := self._known_gpus.get(float("inf"))):
             return gpu_names.resolve(written, [*known, *more])
-        return [*map(gpu_names.spelled, written)]
+        return [name for one in written for name in gpu_names.guess(one)]
 
     def offers(self, rental: Rental, oldest: float = 60) -> list[Offer]:
         names, rows = self._gpu_names(rental), dict[int, OfferRow]()

@@ -7,10 +7,11 @@ from gpunode.clouds.base import Offer
 from gpunode.clouds.pricing import expiry
 from gpunode.clouds.providers.vast.api import OfferRow, Row
 from gpunode.common import Json
-from gpunode.models import fit
+from gpunode.models import fit, gpu_names, gpus
 from gpunode.models.gpus import Gpus
 from gpunode.spec.base import plain
 from gpunode.spec.providers.images import DEFAULT_IMAGE
+from gpunode.spec.providers.rented import KeyValue
 from gpunode.spec.providers.vast import VastMachine
 from gpunode.state.rental import Rental
 
@@ -36,6 +37,18 @@ def _least_mib(machine: VastMachine) -> int:
     return int(machine.min_vram_gb * 1024 * _OF_ITS_NAME)
 
 
+def _least_mib_by_name(machine: VastMachine) -> int:
+    """Returns the memory that `gpu` asks for. Vast.ai has one name for all sizes of a card."""
+    sizes = (card.size_gb if (card := gpu_names.read(name)) else 0 for name in machine.gpu)
+    return int(min(sizes, default=0) * 1024 * _OF_ITS_NAME)
+
+
+def _has_another_size(row: Row, machine: VastMachine) -> bool:
+    name, memory_gb = row.gpu_name or "", (row.gpu_ram or 0) / 1024
+    for_it = [written for written in machine.gpu if gpu_names.matches(written, name)]
+    return bool(for_it) and not any(gpu_names.matches(w, name, memory_gb) for w in for_it)
+
+
 def _shunned(rental: Rental) -> list[str]:
     return (
         [] if rental.machine_as(VastMachine).countries or rental.is_mirrored else _BEHIND_A_FIREWALL
@@ -46,7 +59,7 @@ def query(rental: Rental, names: list[str]) -> Json:
     """Builds the search. Here and below, `names` are Vast.ai's own for the machine's `gpu`."""
     machine = rental.machine_as(VastMachine)
     least = {
-        "gpu_ram": _least_mib(machine),
+        "gpu_ram": max(_least_mib(machine), _least_mib_by_name(machine)),
         "disk_space": machine.disk_gb,
         "inet_down": machine.min_download_mbps,
         "inet_up": machine.min_upload_mbps,
@@ -72,7 +85,10 @@ def query(rental: Rental, names: list[str]) -> Json:
         "type": "bid" if machine.spot else "on-demand",
         "allocated_storage": machine.disk_gb,
         "order": [["dph_total", "asc"]],
-        "limit": min(_MOST_ROWS, 14 + 2 * rental.count),
+        # Where the models choose, the cheapest rows are often many small GPUs that do not fit.
+        "limit": _MOST_ROWS
+        if rental.is_sized_by_models
+        else min(_MOST_ROWS, 14 + 2 * rental.count),
     }
 
 
@@ -85,6 +101,7 @@ def shortfall(row: Row, rental: Rental, names: list[str]) -> str | None:
     machine = rental.machine_as(VastMachine)
     if (
         (names and plain(row.gpu_name or "") not in map(plain, names))
+        or _has_another_size(row, machine)
         or row.num_gpus not in rental.gpu_counts
         or (row.gpu_ram or 0) < _least_mib(machine)
     ):
@@ -117,6 +134,18 @@ def _fits(row: OfferRow, rental: Rental, names: list[str]) -> bool:
     )
 
 
+def _keys(row: OfferRow, machine: VastMachine) -> dict[str, KeyValue]:
+    memory_mib = row.gpu_ram or 0
+    name = gpu_names.short_name(row.gpu_name or "", memory_mib / 1024)
+    keys: dict[str, KeyValue] = {"gpu": name} if name else {}
+    # Hosts also sell cards with more memory than their name says.
+    if not (usual := gpus.by_name(name, 1)) or usual.memory_mib < _OF_ITS_NAME * memory_mib:
+        keys["min_vram_gb"] = round(memory_mib / 1024)
+    if (count := row.num_gpus or 1) > 1:
+        keys["gpu_count"] = count
+    return keys | {"spot": True} if machine.spot else keys
+
+
 def _offer(row: OfferRow, rental: Rental) -> Offer | None:
     machine, bid = rental.machine_as(VastMachine), None
     if machine.spot and row.min_bid is not None:
@@ -138,6 +167,7 @@ def _offer(row: OfferRow, rental: Rental) -> Offer | None:
         image=machine.image or DEFAULT_IMAGE,
         driver=row.driver_version or "",
         ends=row.end_date,
+        keys=_keys(row, machine),
     )
 
 
