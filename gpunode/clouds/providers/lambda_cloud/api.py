@@ -84,7 +84,7 @@ class Vm(Reply):
     ip: str | None = None
     region: str = Field(validation_alias=AliasPath("region", "name"))
     instance_type: InstanceType
-    file_system_names: list[str] = []
+    file_system_names: list[str]
     tags: list[Tag] | None = None
 
     def tag(self, key: str) -> str:
@@ -113,6 +113,10 @@ class AuditEvent(Reply):
 
 class Refused(CloudError):
     """Lambda does not take the request as it is. It says the same of a name that is taken."""
+
+
+class NotFound(CloudError):
+    """A 404 that, unlike Gone, says nothing of the thing that was asked for."""
 
 
 class LambdaApi(Api):
@@ -156,6 +160,8 @@ class LambdaApi(Api):
                 return NoStock(f"Lambda: {said}")
             case "object-does-not-exist":
                 return Gone(f"Lambda: {said}")
+            case "not-found":
+                return NotFound(f"Lambda: {said}; check LAMBDA_API_URL, or try again")
             case "conflict" | "filesystem-in-use" | "firewall-ruleset-in-use":
                 return Retryable(f"Lambda: {said}")
             case "internal-error" | "unknown":

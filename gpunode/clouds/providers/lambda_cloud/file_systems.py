@@ -7,7 +7,7 @@ import re
 from gpunode.clouds import pace
 from gpunode.clouds.base import Report
 from gpunode.clouds.errors import CloudError, Gone, InvalidRequest, Retryable
-from gpunode.clouds.providers.lambda_cloud.api import FileSystem, LambdaApi
+from gpunode.clouds.providers.lambda_cloud.api import FileSystem, LambdaApi, NotFound
 from gpunode.state.rental import PREFIX, VolumePlan
 
 USD_PER_GB_HOUR = 0.20 / 730  # from Lambda's documentation, since the API tells no price
@@ -49,9 +49,7 @@ class FileSystems:
     def _list(self) -> list[FileSystem]:
         try:
             return list(self._api.rows(FileSystem, "/file-systems"))
-        except CloudError as error:
-            if type(error) is not CloudError:
-                raise
+        except NotFound:
             return list(self._api.rows(FileSystem, "/filesystems"))  # which is to replace it
 
     def listed(self, oldest: float = 0) -> list[FileSystem]:

@@ -2,7 +2,7 @@
 
 from gpunode.clouds import pace
 from gpunode.clouds.errors import Gone, Retryable
-from gpunode.clouds.providers.lambda_cloud.api import LambdaApi, Named, Refused
+from gpunode.clouds.providers.lambda_cloud.api import LambdaApi, Named, NotFound, Refused
 from gpunode.keys import ssh_keys
 from gpunode.state.rental import PREFIX, Order
 
@@ -28,10 +28,8 @@ class SshKeys:
         return (look() or self._api.make(Named, _PATH, body, look)).name
 
     def delete(self, key: Named) -> None:
-        """Raises Retryable if Lambda refuses, which it does alike for a used and an unknown key."""
+        """Raises Retryable if Lambda refuses. Only the list tells a used key from a deleted one."""
         try:
             self._api.delete(f"{_PATH}/{key.id}")
-        except Gone:
-            return
-        except Refused as error:
+        except (Gone, NotFound, Refused) as error:
             raise Retryable(error.message) from None
