@@ -136,3 +136,8 @@ def short_name(sold: str, memory_gb: float = 0) -> str:
 def memory_mib(card: Card) -> int:
     model, _, size = _completed(card)
     return model.sizes.get(size) or next(iter(model.sizes.values()))
+
+
+def most_mib(card: Card) -> int:
+    model, _, size = _completed(card)
+    return model.sizes.get(size) or max(model.sizes.values())

@@ -41,6 +41,13 @@ def by_name(name: str, number: int, memory_gb: float = 0) -> Gpus | None:
     return Gpus(name, number, memory_gb * 1024 * _OF_ITS_NAME) if memory_gb else None
 
 
+def largest_meant_by(written: str, number: int) -> Gpus | None:
+    """Returns the roomiest card that a stack file's name may get, as the NVL is for `H100`."""
+    if not (card := gpu_names.read(written)):
+        return None
+    return Gpus(written, number, gpu_names.most_mib(card), card.model.capability)
+
+
 def _named_size(label: str, usual: int) -> int:
     size = re.search(r"(?<![\da-z.])(\d{1,3}) ?g(?:i?b)?(?![a-z\d])", label.lower())
     named = int(size[1]) * 1024 if size else usual

@@ -135,3 +135,9 @@ def test_an_operators_label_may_hold_more_than_the_name():
     }
     found = {label: (one := gpus.in_label(label, 1)) and one.memory_mib for label in labels}
     assert found == labels
+
+
+def test_a_name_without_a_size_may_get_the_largest():
+    names = ("H100", "H100 SXM", "RTX 4090", "RTX 4090 24GB", "X900")
+    found = [(card := gpus.largest_meant_by(name, 1)) and card.memory_mib for name in names]
+    assert found == [95830, 81559, 49140, 24564, None]
