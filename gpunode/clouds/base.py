@@ -14,8 +14,9 @@ from gpunode.spec.providers.rented import KeyValue, Place, RentedMachine
 from gpunode.state.rental import Mark, Order, Rental, read_label
 
 State = Literal["starting", "running", "stopped", "broken", "deleting"]
-# Where a machine is heading although its state does not show it. A queued one waits for a GPU.
-Transition = Literal["queued", "starting", "stopping"]
+# Where a machine is heading although its state does not show it. A queued one waits for a GPU,
+# and a stranded one was started without its GPU.
+Transition = Literal["queued", "starting", "stranded", "stopping"]
 Configured = Callable[
     [str], str | None
 ]  # reads the stack file, as `spec.loading.load.look_up` does
@@ -52,6 +53,7 @@ class Offer:
     ends: float | None = None  # as in `Instance`
     # What a stack file writes in `machine` to get one like it, besides `provider`.
     keys: Mapping[str, KeyValue] = field(default_factory=dict, compare=False)
+    site: str = ""  # where no host is named: the `Instance.host` of what it rents, as a data center
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,10 @@ class Cloud(abc.ABC):
 
     # The hooks.
 
+    def markets(self) -> list[Place]:
+        """Lists the places to ask for all of the cloud's offers, where a machine must name one."""
+        return [{}]
+
     def find_account(self) -> str:
         """Returns the id of the credentials' account, or nothing if the cloud has no accounts."""
         return ""
@@ -173,6 +179,13 @@ class Cloud(abc.ABC):
     def lasting_disk(self, rental: Rental, token: str) -> str | None:
         """Names a disk that outlives the node's machines, and that `cleanup` would delete."""
         return None
+
+    def settle(self, order: Order, instance: Instance | None, report: Report) -> None:
+        """Keeps what `rent` made for the machine that has let us in, and deletes what else it made.
+
+        It is called before anything is written on the machine, or with None if none came up.
+        """
+        return
 
     def cleanup(self, rental: Rental, token: str | None) -> None:
         """Deletes what was made for a node's machine and is no longer used."""

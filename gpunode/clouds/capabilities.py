@@ -33,6 +33,8 @@ class Disk:
     size_gb: int
     usd_per_hour: float
     attached_to: str | None  # a machine's id
+    token: str = ""  # of the node that it goes with, unless it is a written `volume`
+    region: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ class SupportsParking(_Capability):
         To stay within a rate limit, it may wait, or share an answer of the last `oldest` seconds.
         """
         return self.get(instance_id)
+
+    def answers(self, instance: Instance) -> bool:
+        """Says whether a started machine is at its address, where the cloud's word is not enough."""
+        return True
 
     def reconnect(self, instance: Instance, route: str) -> None:
         """Asks for the address that a started machine has not got back by itself."""
@@ -157,7 +163,10 @@ class SupportsVolumes(_Capability):
 
     @abc.abstractmethod
     def attach_disk(self, instance_id: str, order: Order, report: Report) -> str:
-        """Attaches the order's volume, which it makes if there is none, and returns its device."""
+        """Attaches the order's volume, which it makes if there is none, and returns its device.
+
+        Where the cloud mounts the volume itself, it returns that folder.
+        """
 
     @abc.abstractmethod
     def delete_disk(self, disk_id: str, report: Report) -> None:

@@ -8,7 +8,7 @@ from gpunode.clouds import Connect, pace
 from gpunode.clouds.base import Cloud, Instance, Offer, Report
 from gpunode.clouds.capabilities import SupportsParking, SupportsVolumes
 from gpunode.clouds.errors import BootFailed, CloudError, NoStock, OutcomeUnknown, Retryable
-from gpunode.clouds.lifecycle import first_login, parking, removal
+from gpunode.clouds.lifecycle import first_login, parking, removal, starting
 from gpunode.clouds.lifecycle.first_login import SshEndpoint
 from gpunode.clouds.pricing import budget, expiry
 from gpunode.clouds.pricing.suitable import suitable
@@ -53,6 +53,14 @@ class Renter:
     def obtain(self) -> Rented:
         """Adopts or rents a machine for a new node. One that fails is not left running."""
         self._cloud.expect_account(self._order.account)
+        try:
+            return self._first_that_works()
+        except GpunodeError as error:
+            if not isinstance(error, OutcomeUnknown):  # or a machine may yet show, with its parts
+                self._cloud.settle(self._order, None, self._report)
+            raise
+
+    def _first_that_works(self) -> Rented:
         failures: list[str] = []
         while len(failures) < self._cloud.TRIES:
             instance_id = self._adopt() or self._rent()
@@ -114,11 +122,13 @@ class Renter:
             with contextlib.suppress(CloudError):
                 parking.park(cloud, before.id, self._order.parking.keeps_address, self._report)
         is_reclaimed = machine.is_spot and not keeps_disks
+        keeps_files = keeps_disks or self._has_files_elsewhere()
         if not (self._order.replaces_if_taken and (is_taken or is_reclaimed)):
             fix = "choose another flavor, which keeps the volumes"
             if not keeps_disks:
                 how = f"pulumi up --replace '**::{self._order.node}/machine'"
-                fix = f"give up its disk with {how}" + " or if_taken: replace" * is_taken
+                what = "rent another on the same volume" if keeps_files else "give up its disk"
+                fix = f"{what} with {how}" + " or if_taken: replace" * is_taken
                 if is_reclaimed and not machine.when_taken:
                     fix += " or disposable: true"
             if expiry.has_passed(before.ends):
@@ -128,7 +138,7 @@ class Renter:
                     f"copy its data in {cloud.TITLE}'s console, and {fix}"
                 ) from None
             raise CloudError(f"the machine cannot run now ({error}); try later, or {fix}") from None
-        lost = "" if keeps_disks else ", and its own disk is lost"
+        lost = "" if keeps_files else ", and its own disk is lost"
         self._report.warn(f"{before.id} was taken away ({error}); it is replaced{lost}")
         if cloud.RENTS_BESIDE:
             self._outgoing = before.id
@@ -136,6 +146,13 @@ class Renter:
             self._choose()  # raises if there is no other
             removal.destroy(cloud, before.id, self._report)
         return self.obtain()
+
+    def _has_files_elsewhere(self) -> bool:
+        """Says whether all that outlasts a stop lies on a volume, which the next machine gets."""
+        order = self._order
+        if not order.machine.LASTING_FOLDER:
+            return False
+        return bool(order.volume or self._cloud.lasting_disk(order, order.token))
 
     def _keep_only(self, instance_id: str | None, found: list[Instance]) -> None:
         for other in found:
@@ -168,6 +185,8 @@ class Renter:
                 ]
                 if offers:
                     break
+            # The next machine in the same data center is likely to land on the same bad host.
+            offers.sort(key=lambda offer: offer.site in self._bad_hosts)
             offer = budget.reserve(offers, self._order, self._connect)
             if offer.host:
                 cloud.taken.add(offer.id)
@@ -207,26 +226,39 @@ class Renter:
         raise BootFailed("it has vanished")
 
     def _await_running(self, instance_id: str, is_new: bool) -> Instance:
-        due = 0.0
+        due, was_down, is_accepted, has_moved = 0.0, False, False, False
         for waited in pace.polls(self._order.boot_seconds):
             instance = self._look(instance_id)
             if is_new and instance.host:
                 self._bad_hosts.add(instance.host)  # should there be another try
-            if instance.state == "running" and self._cloud.routes(instance, self._order):
+            was_down = was_down or (instance.state != "running" and not is_new)
+            if self._is_up(instance, was_down):
                 return instance
             stays_down = is_new or not isinstance(self._cloud, SupportsParking)
             if instance.state in ("broken", "deleting") or (
                 instance.state == "stopped" and stays_down
             ):
                 raise BootFailed(f"{self._cloud.TITLE} reports {instance.status}")
+            starting.expect_a_gpu(self._cloud, instance)
+            if has_moved and instance.is_parked:
+                raise NoStock(f"{self._cloud.TITLE} gave up starting it, so its GPU may be taken")
+            has_moved = has_moved or (is_accepted and not starting.is_at_rest(instance))
             if instance.state == "stopped" and waited >= due:
                 due = waited + _REPEAT_START_SECONDS
                 self._report.note("starting the stopped machine, which bills again")
                 with contextlib.suppress(OutcomeUnknown, Retryable):
                     SupportsParking.of(self._cloud).start(instance)
+                    is_accepted = True
             self._report.progress(f"{instance.status} ({waited:.0f} s)")
-        lack = ", without an address" if instance.state == "running" else ""
+        what = "SSH" if self._cloud.routes(instance, self._order) else "an address"
+        lack = f", without {what}" if instance.state == "running" else ""
         raise BootFailed(f"it is still {instance.status}{lack} after timeouts.boot")
+
+    def _is_up(self, instance: Instance, was_down: bool) -> bool:
+        cloud = self._cloud
+        if instance.state != "running" or not cloud.routes(instance, self._order):
+            return False
+        return not (was_down and isinstance(cloud, SupportsParking)) or cloud.answers(instance)
 
     def _bring_up(self, instance_id: str) -> Rented:
         def look() -> Instance:
@@ -247,6 +279,7 @@ class Renter:
     def _finish(self, instance_id: str, way: SshEndpoint, was_resumed: bool) -> Rented:
         cloud, order = self._cloud, self._order
         self._keep_only(instance_id, self._cloud.carrying(self._order.token))
+        cloud.settle(order, self._look(instance_id, pace.POLL_SECONDS), self._report)
         # Last, so that no volume is left billing for a machine that never worked.
         device = ""
         if order.volume:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpunode.clouds import pace
-from gpunode.clouds.base import Instance, Report
+from gpunode.clouds.base import Cloud, Instance, Report
 from gpunode.clouds.capabilities import SupportsParking
 from gpunode.clouds.errors import (
     BadKey,
@@ -26,8 +26,13 @@ _REPEAT_SECONDS = 5
 _MOST_LOST_REPLIES = 4
 
 
-def _is_at_rest(instance: Instance) -> bool:
+def is_at_rest(instance: Instance) -> bool:
     return instance.state == "stopped" and not instance.transition
+
+
+def expect_a_gpu(cloud: Cloud, instance: Instance) -> None:
+    if instance.transition == "stranded":
+        raise NoStock(f"the machine's GPU is taken, so {cloud.TITLE} started it without one")
 
 
 class Start:
@@ -60,7 +65,8 @@ class Start:
                     return instance
                 self._push(instance)
                 self._report.progress(f"{instance.status} ({waited:.0f} s)")
-            lack = ", without an address," if instance.state == "running" else ""
+            what = "SSH" if self._address(instance, True) else "an address"
+            lack = f", without {what}," if instance.state == "running" else ""
             raise BootFailed(f"the machine is still {instance.status}{lack} after timeouts.boot")
         except CloudError as error:
             if was_down and not isinstance(error, Gone):
@@ -91,7 +97,7 @@ class Start:
     def _is_reachable(self, instance: Instance, route: str) -> bool:
         takes_any = not instance.transition or self._lasts("no route", _ROUTE_SECONDS)
         if self._address(instance, takes_any):
-            return True
+            return self._cloud.answers(instance)
         if not self._is_reconnected and self._lasts("no address", _LAG_SECONDS):
             self._is_reconnected = True
             try:
@@ -104,9 +110,10 @@ class Start:
         """Does what brings the machine nearer to running, or raises why it will not run."""
         title, status = self._cloud.TITLE, instance.status
         may_have_asked = self._is_accepted or self._lost_replies > 0
+        expect_a_gpu(self._cloud, instance)
         if instance.state == "broken":
             raise BootFailed(f"{title} reports the machine as {status}; see its console")
-        if _is_at_rest(instance):
+        if is_at_rest(instance):
             if self._has_moved:
                 raise NoStock(f"{title} gave up starting the machine, so its GPU may be taken")
             if not self._is_accepted:
@@ -145,7 +152,7 @@ class Start:
         except (BadKey, NoMoney):
             raise
         except CloudError:
-            if _is_at_rest(self._existing(self._find(0))):
+            if is_at_rest(self._existing(self._find(0))):
                 raise  # otherwise it was refused because another has just started it
         self._due = pace.now() + _REPEAT_SECONDS
 
