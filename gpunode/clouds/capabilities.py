@@ -87,7 +87,7 @@ class SupportsParking(_Capability):
         return self.get(instance_id)
 
     def answers(self, instance: Instance) -> bool:
-        """Says whether a started machine is at its address, where the cloud's word is not enough."""
+        """Says whether a started machine is at its address, where the cloud may be wrong."""
         return True
 
     def reconnect(self, instance: Instance, route: str) -> None:

@@ -14,6 +14,8 @@ from gpunode.clouds.lifecycle import first_login
 from gpunode.clouds.pricing import budget
 from gpunode.spec.providers import registry
 from tests.simulators.hyperstack import Hyperstack
+from tests.simulators.lambda_cloud import Lambda
+from tests.simulators.runpod import RunPod
 from tests.simulators.toy import REGISTRATION, Toy
 from tests.simulators.vast import Vast
 
@@ -79,6 +81,16 @@ def hyperstack(clock, monkeypatch):
 @pytest.fixture
 def vast(clock, monkeypatch):
     yield from _simulated(Vast, clock, monkeypatch)
+
+
+@pytest.fixture
+def lambda_cloud(clock, monkeypatch):
+    yield from _simulated(Lambda, clock, monkeypatch)
+
+
+@pytest.fixture
+def runpod(clock, monkeypatch):
+    yield from _simulated(RunPod, clock, monkeypatch)
 
 
 @pytest.fixture

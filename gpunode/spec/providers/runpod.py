@@ -1,23 +1,94 @@
-"""The keys of a machine on RunPod."""
+"""The keys of a pod on RunPod."""
 
-from typing import Annotated, ClassVar, Literal
+import re
+from typing import Annotated, ClassVar, Literal, Self
 
-from gpunode.spec.providers.rented import CloudMachine
-from gpunode.spec.providers.traits import ApiKey
-from gpunode.spec.values import one_of
+from pydantic import AfterValidator, Field, model_validator
 
-API_KEY = ApiKey("runpod_api_key", "RUNPOD_API_KEY")
+from gpunode.spec.engines import Image
+from gpunode.spec.providers.images import is_same_image
+from gpunode.spec.providers.rented import Amount, CloudMachine, Count, KeyValue, as_set
+from gpunode.spec.providers.traits import ApiKey, NodeKey
+from gpunode.spec.values import Line, Whole, Word, by_commas, listed, matching, one_of
+
+API_KEY = ApiKey(
+    "runpod_api_key", "RUNPOD_API_KEY", "Without either, the key in ~/.runpod/config.toml is read."
+)
+SMALLEST_MOUNT_GB, LARGEST_MOUNT_GB = 10, 4096
+
+DataCenter = Annotated[
+    Word,
+    matching(r"[A-Za-z][A-Za-z0-9-]{1,30}", "write a data center such as EU-RO-1"),
+    AfterValidator(str.upper),
+]
+
+
+def _split_names(text: str) -> list[str]:
+    return re.split(r"\s*,\s*", text)
 
 
 class RunPodMachine(CloudMachine):
-    """Machines on RunPod."""
+    """Pods in RunPod's Secure Cloud. They take neither `spot` nor `user`."""
 
     TITLE = "RunPod"
+    CAN_PARK = HAS_VOLUMES = True
     PRICES = "from_cloud"
+    NODE_KEY = NodeKey("own", "RunPod's key for that one pod", can_start=False)
     API_KEY = API_KEY
-    SHAPE: ClassVar = set()
+    LASTING_FOLDER = "/workspace"
+    # The region is no `PLACE`, since one list has an account's pods in all data centers.
+    SHAPE: ClassVar = {
+        "gpu",
+        "gpu_count",
+        "min_vram_gb",
+        "region",
+        "image",
+        "disk_gb",
+        "container_disk_gb",
+    }
+    NAMING_KEYS: ClassVar = {"gpu", "region"}
+    NARROWING_KEYS: ClassVar = {"gpu", "min_vram_gb", "region"}
 
     provider: Annotated[Literal["runpod"], one_of("runpod")]
+    gpu: Annotated[list[Line], listed(Line, _split_names), AfterValidator(as_set)] = []
+    """Cards such as `RTX 4090`, or families such as `H100`. Without this or `min_vram_gb`, the
+    cheapest that the models fit."""
+    gpu_count: Count = 1
+    """GPUs in each node. Where the models choose the GPU, by default as many as they need."""
+    min_vram_gb: Amount = 0
+    """The least memory of each GPU, as advertised."""
+    region: Annotated[list[DataCenter], listed(DataCenter, by_commas), AfterValidator(as_set)] = []
+    """The allowed data centers, such as `EU-RO-1`. By default any."""
+    image: Image | None = None
+    """An image of Debian or Ubuntu, `ubuntu:24.04` by default."""
+    disk_gb: Annotated[Whole, Field(ge=SMALLEST_MOUNT_GB, le=LARGEST_MOUNT_GB)] = 60
+    """The size of [the disk that outlasts a stop](runpod.md#storage), for the engines, the models
+    and the home folder. A written `volume` takes its place."""
+    container_disk_gb: Annotated[Whole, Field(ge=10, le=LARGEST_MOUNT_GB)] = 30
+    """The size of the container's own disk, which each stop wipes."""
+
+    @model_validator(mode="after")
+    def _asks_for_what_there_is(self) -> Self:
+        if self.spot:
+            raise ValueError("has spot, but RunPod has no spot pods; remove it")
+        if self.user not in (None, "root"):
+            raise ValueError("has a user, but a pod has only root; remove it")
+        return self
+
+    def still_suits(self, key: str, old: KeyValue | None, new: KeyValue | None) -> bool:
+        return is_same_image(old, new) if key == "image" else super().still_suits(key, old, new)
+
+    @property
+    def leaves_the_gpu_open(self) -> bool:
+        return not (self.gpu or self.min_vram_gb)
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.gpu_count
+
+    @property
+    def disk_size_gb(self) -> int:
+        return self.disk_gb
 
 
 MACHINE = RunPodMachine
