@@ -3,12 +3,14 @@
 import asyncio
 import functools
 import os
+import time
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import pulumi
 
+from components import choices
 from components.access_outputs import access_outputs, router_url
 from components.billing import ledger
 from components.billing.pricing import Pricing
@@ -35,6 +37,10 @@ from gpunode.plan.fleet import FleetPlan, engines_by_node, new_steps_at_once, pl
 from gpunode.plan.nodes import NodePlan
 from gpunode.plan.router.placement import RouterPlan
 from gpunode.spec.outputs import SCHEMA
+from gpunode.spec.providers.rented import Place
+
+if TYPE_CHECKING:
+    from gpunode.clouds.base import Cloud
 
 
 class EndpointEntry(TypedDict):
@@ -88,22 +94,19 @@ class Fleet(pulumi.ComponentResource):
         plans = {node.group: node.cluster for node in plan.nodes if node.cluster}
         clusters = {group: Cluster(cluster) for group, cluster in plans.items()}
         engines = engines_by_node(plan.nodes)
-        made = {
-            node.name: GpuNode(
-                node,
-                fleet_context,
-                keyring.node_keys(node),
-                inside,
-                clusters.get(node.group),
-                keyring,
-                engines,
-            )
-            for node in sorted(plan.nodes, key=_is_a_head)
-        }
-        self.nodes = {node.name: made[node.name] for node in plan.nodes}
-        if routing := fleet_context.routing:
-            for node in self.nodes.values():
-                routing.add_parts(node.plan.name, _parts(node))
+        self.nodes = {node.name: GpuNode(node, inside) for node in plan.nodes}
+
+        def declare(chosen: NodePlan, choice: pulumi.Resource | None) -> None:
+            node, routing = self.nodes[chosen.name], fleet_context.routing
+            if routing:
+                routing.add_plan(chosen)
+            context = choices.after(choice, chosen, fleet_context)
+            node.declare(chosen, context, clusters.get(chosen.group), keyring, engines)
+            if routing:
+                routing.add_parts(chosen.name, _parts(node))
+
+        started = time.time()
+        choices.declare_all(self.nodes, fleet_context, declare)
         self._pricing.announce(f"{name}/price", self.nodes)
         machines = [node.machine for node in self.nodes.values() if node.machine.disks]
         disks = {identity: disk for machine in machines for identity, disk in machine.disks.items()}
@@ -112,7 +115,8 @@ class Fleet(pulumi.ComponentResource):
         ledger.declare(f"{name}/ledger", self.nodes, self)
         expect_applied(self.nodes.values())
         described = asyncio.ensure_future(self._describe_nodes())
-        summary.tell_at_the_end(described, [node.name for node in plan.nodes if node.rental])
+        rented = [node.name for node in plan.nodes if node.rental]
+        summary.tell_at_the_end(described, started, rented)
         self.outputs: dict[str, pulumi.Input[Any]] = {
             "schema": SCHEMA,
             "endpoints": pulumi.Output.from_input(self._endpoints(described, plan.router)),
@@ -169,10 +173,6 @@ def _parts(node: GpuNode) -> NodeParts:
     return NodeParts(machine.instance, machine.route, address, machine.prices, pending)
 
 
-def _is_a_head(node: NodePlan) -> bool:
-    return bool(node.cluster and node.cluster.head == node.name)
-
-
 def plan_from_config(
     overrides: Mapping[str, str] | None = None, with_router: bool = True
 ) -> FleetPlan:
@@ -185,12 +185,19 @@ def plan_from_config(
 
 @plainly()
 def _continued(plan: FleetPlan) -> FleetPlan:
-    if not any(node.rental for node in plan.past.nodes.values()):
+    """Holds the plan against what the clouds have: the nodes' machines, and their alternatives."""
+    olds = plan.past.nodes.values()
+    has_lists = any(n.alternatives for n in plan.nodes) or any(old.choice_claim for old in olds)
+    if not (has_lists or any(old.rental for old in olds)):
         return plan
     from gpunode import clouds
+    from gpunode.clouds.alternatives.selection import selected
     from gpunode.clouds.lifecycle.continuity import continued
 
-    return continued(plan, lambda name, place: clouds.connect(name, plan.cloud_keys.get, place))
+    def connect(provider: str, place: Place) -> "Cloud":
+        return clouds.connect(provider, plan.cloud_keys.get, place)
+
+    return continued(selected(plan, connect) if has_lists else plan, connect)
 
 
 def _operator() -> str:

@@ -1,6 +1,6 @@
 """One node: its machine, its provisioning, and what the outputs say of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Literal, TypedDict, cast
 
 import pulumi
@@ -40,26 +40,29 @@ class NodeEntry(TypedDict):
 
 
 class GpuNode(pulumi.ComponentResource):
-    def __init__(
-        self,
-        plan: NodePlan,
-        fleet_context: machines.FleetContext,
-        api_keys: Mapping[str, pulumi.Input[str]],
-        opts: pulumi.ResourceOptions | None = None,
-        cluster: Cluster | None = None,
-        keyring: Keyring | None = None,
-        engines: dict[str, list[str]] | None = None,
-    ) -> None:
+    """It is empty until `declare`, since what a node consists of may depend on its Choice."""
+
+    def __init__(self, plan: NodePlan, opts: pulumi.ResourceOptions | None = None) -> None:
         opts = renaming.aliases(plan).merge(opts)
         with stack_traces.left_out():
             super().__init__("gpunode:index:GpuNode", plan.name, None, opts)
+        self.plan = plan
+
+    def declare(
+        self,
+        plan: NodePlan,
+        fleet_context: machines.FleetContext,
+        cluster: Cluster | None,
+        keyring: Keyring,
+        engines: dict[str, list[str]],
+    ) -> None:
         self.plan = plan
         self.machine = machines.make(plan, fleet_context, self)
         self.provisioning = Provisioning(
             plan,
             self.machine,
             fleet_context.token,
-            api_keys,
+            keyring.node_keys(plan),
             pulumi.ResourceOptions(parent=self),
             cluster,
             keyring,

@@ -5,6 +5,7 @@ the state last had it, so that a dead node keeps no table from the router.
 """
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,15 +35,35 @@ class NodeParts(NamedTuple):
 
 class Routing:
     def __init__(self, home: NodePlan, nodes: Sequence[NodePlan], fleet: pulumi.Resource) -> None:
-        self._home, self._nodes, self._fleet = home, nodes, fleet
+        self._home_name, self._fleet = home.name, fleet
+        self._plans = {node.name: node for node in nodes}
         loop = asyncio.get_event_loop()
-        self._hosts: dict[str, asyncio.Future[_Declared]] = {
+        self._hosts: dict[str, asyncio.Future[_Declared | None]] = {
             node.name: loop.create_future() for node in nodes
         }
-        self._parts: dict[str, asyncio.Future[NodeParts]] = {
+        self._parts: dict[str, asyncio.Future[NodeParts | None]] = {
             node.name: loop.create_future() for node in nodes
         }
-        self._sources: dict[str, Awaitable[list[str]]] = {}
+        self._sources: dict[tuple[str, int], Awaitable[list[str]]] = {}
+
+    @property
+    def _home(self) -> NodePlan:
+        return self._plans[self._home_name]
+
+    async def _nodes(self) -> list[NodePlan]:
+        """Returns the plans once each node has been declared, on whichever cloud it has got."""
+        await asyncio.gather(*self._hosts.values())
+        return list(self._plans.values())
+
+    def add_plan(self, plan: NodePlan) -> None:
+        self._plans[plan.name] = plan
+
+    def leave_out(self, node: str) -> None:
+        """Takes a node that will not be declared, since no machine could be chosen for it."""
+        if (old := self._plans[node].past) and old.rental:
+            self._plans[node] = dataclasses.replace(self._plans[node], rental=old.rental)
+        self._hosts[node].set_result(None)
+        self._parts[node].set_result(None)
 
     def add_host(self, node: str, host: Host, is_parked: pulumi.Output[bool | None]) -> None:
         self._hosts[node].set_result((host, is_parked))
@@ -51,14 +72,15 @@ class Routing:
         self._parts[node].set_result(parts)
 
     async def _facts(self, node: NodePlan) -> HostSummary | None:
-        host, _ = await self._hosts[node.name]
-        facts = await settled(host.facts)
+        declared = await self._hosts[node.name]
+        facts = await settled(declared[0].facts) if declared else None
         if facts is None and node.past:
             facts = node.past.facts
         return facts if facts and "inner" in facts else None
 
     async def _replicas_on(self, node: NodePlan) -> list[Replica]:
-        is_parked = await settled((await self._hosts[node.name])[1])
+        declared = await self._hosts[node.name]
+        is_parked = await settled(declared[1]) if declared else None
         if is_parked is None:
             is_parked = node.parking.is_wanted
         if is_parked or not node.is_routed:
@@ -72,12 +94,14 @@ class Routing:
         return []
 
     async def replicas(self) -> list[Replica]:
-        serving = (node for node in self._nodes if node.endpoints)
+        serving = (node for node in await self._nodes() if node.endpoints)
         return [replica for node in serving for replica in await self._replicas_on(node)]
 
     async def _pending(self, node: NodePlan, parts: NodeParts) -> list[str]:
         """Names what this `up` could not apply. Only a parked node's steps are waited for."""
-        host, _ = await self._hosts[node.name]
+        declared = await self._hosts[node.name]
+        assert declared
+        host = declared[0]
         is_parked = await settled(host.parked) if node.is_woken_on_demand else None
         if not is_parked:
             return []
@@ -87,15 +111,15 @@ class Routing:
     async def _known(self, node: NodePlan) -> members.Known:
         parts, facts = await self._parts[node.name], await self._facts(node)
         login = reach.login(self._home, node, facts) if facts and node.is_routed else None
-        pending = await self._pending(node, parts)
+        pending = await self._pending(node, parts) if parts else []
         if not node.rental:
             return members.Known(login, pending=pending)
         from gpunode.clouds.lifecycle import power
 
-        instance: str | None = await settled(parts.instance)
-        route: str | None = await settled(parts.route)
-        address: str | None = await settled(parts.address)
-        prices: Prices | None = await settled(parts.prices)
+        instance: str | None = await settled(parts.instance) if parts else None
+        route: str | None = await settled(parts.route) if parts else None
+        address: str | None = await settled(parts.address) if parts else None
+        prices: Prices | None = await settled(parts.prices) if parts else None
         if instance is None and (past := node.past):
             instance, route, address, prices = past.instance, past.route, past.address, past.prices
         if not instance:
@@ -104,12 +128,13 @@ class Routing:
         return members.Known(login, handle, prices, pending)
 
     async def pools(self) -> list[Pool]:
-        known = {node.name: await self._known(node) for node in self._nodes if node.router_port}
-        return members.pools(self._nodes, known)
+        nodes = await self._nodes()
+        known = {node.name: await self._known(node) for node in nodes if node.router_port}
+        return members.pools(nodes, known)
 
     @property
     def has_pools(self) -> bool:
-        return any(node.router_port for node in self._nodes)
+        return any(node.router_port for node in self._plans.values())
 
     async def _find_sources(self, node: NodePlan) -> list[str]:
         if not (facts := await self._facts(self._home)):
@@ -125,6 +150,6 @@ class Routing:
 
     def sources(self, node: NodePlan) -> Awaitable[list[str]]:
         """Returns the networks from which a group's cloud must admit the router to SSH."""
-        if node.group not in self._sources:
-            self._sources[node.group] = asyncio.ensure_future(self._find_sources(node))
-        return self._sources[node.group]
+        if (key := (node.group, node.entry)) not in self._sources:
+            self._sources[key] = asyncio.ensure_future(self._find_sources(node))
+        return self._sources[key]

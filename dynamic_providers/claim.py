@@ -45,6 +45,9 @@ class ClaimLifecycle(cloud.RentingLifecycle[ClaimInputs, ClaimProperties]):
         return {**news, "account": cloud.of(news).account()}
 
     def delete(self, olds: ClaimProperties) -> None:
+        chosen = this_run().chosen.get(olds["token"])
+        if chosen and cloud.of(chosen) is cloud.of(olds):
+            return  # another region of one account, whose list has the node's new machine too
         found = cloud.of(olds)
         found.expect_account(olds["account"])
         try:
@@ -52,6 +55,7 @@ class ClaimLifecycle(cloud.RentingLifecycle[ClaimInputs, ClaimProperties]):
         except CloudError as error:
             raise CloudError(f"{error}. {removal.still_billing(found, olds['token'])}") from None
         found.cleanup(rental_of(olds), olds["token"])
+        this_run().swept.add((olds["provider"], olds["token"]))
 
 
 LIFECYCLE = ClaimLifecycle()

@@ -25,6 +25,7 @@ from gpunode.common.scaling.spending import Prices
 from gpunode.state.login import Login
 from gpunode.state.machine_id import MachineId
 from gpunode.state.parking import Event, Phase, Policy, event_of
+from gpunode.state.past import PastNode
 from gpunode.state.rental import Order, Rental
 from gpunode.state.resources.base import dump
 from gpunode.state.resources.condition import PARKED, RUNNING, MachineCondition
@@ -168,6 +169,21 @@ def _guard(renter: renting.Renter, props: MachineProperties, is_new: bool) -> No
         raise CloudError(f"limits: {error.message}", error.log) from None
 
 
+def rent(news: MachineInputs) -> MachineProperties:
+    """Adopts or rents a machine for a node that has none, and starts its watchdog."""
+    renter = _renter(news)
+    made = _running(news, renter.obtain(), 0)
+    _guard(renter, made, is_new=True)
+    return made
+
+
+def _chosen(news: MachineInputs) -> MachineProperties | None:
+    """Returns the machine that the node's Choice has rented in this run."""
+    if not (made := this_run().chosen.get(news["token"])):
+        return None
+    return cast(MachineProperties, {**made, **news})
+
+
 def _note_volumes(props: MachineInputs) -> None:
     for role, volume_id in props.get("attached", {}).items():
         this_run().volume_ids[f"{rental_of(props).first_name}/{role}"] = volume_id
@@ -271,7 +287,7 @@ def _as_found(props: MachineProperties, instance: Instance) -> MachineProperties
 class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties]):
     OUTPUTS = (*_NO_MACHINE, "parked")
     REPLACED_BY = ("provider", "place", "shape", "volume", "token", "attached")
-    COMPARED = (*REPLACED_BY, "labels", "settings", "condition", "waits")
+    COMPARED = (*REPLACED_BY, "labels", "settings", "condition", "waits", "round")
 
     def check(self, olds: MachineInputs | None, news: MachineInputs) -> None:
         super().check(olds, news)
@@ -292,18 +308,19 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
         return [key for key in changed if key != "shape" or key in self.replacements(olds, news)]
 
     def create(self, news: MachineInputs) -> MachineProperties:
+        if chosen := _chosen(news):
+            return chosen
         if not rental_of(news).parking.intent.may_rent:
             ResourceLog(news).tell(f"{news['title']}: none is rented while the node is parked")
             return _without_machine(news)
         if not _may_start(news):
             return _without_machine(news)
         with _naming_what_bills(news):
-            renter = _renter(news)
-            made = _running(news, renter.obtain(), 0)
-            _guard(renter, made, is_new=True)
-        return made
+            return rent(news)
 
     def update(self, olds: MachineProperties, news: MachineInputs) -> MachineProperties:
+        if chosen := _chosen(news):
+            return chosen
         with _naming_what_bills(news):
             if _next_phase(olds, news).is_parked:
                 return _park(olds, news)
@@ -343,7 +360,7 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
 
     def delete(self, olds: MachineProperties) -> None:
         _note_volumes(olds)
-        if not olds["instance"]:
+        if not olds["instance"] or olds["machine_id"] in this_run().deleted_machines:
             return
         found = cloud.of(olds)
         with _naming_what_bills(olds):
@@ -351,6 +368,7 @@ class MachineLifecycle(cloud.RentingLifecycle[MachineInputs, MachineProperties])
             _see_off(olds)
             removal.destroy(found, olds["instance"], ResourceLog(olds))
         spending.deleted(olds)
+        this_run().deleted_machines.add(olds["machine_id"])
 
 
 LIFECYCLE = MachineLifecycle()
@@ -367,6 +385,42 @@ def parking_inputs(policy: Policy) -> _ParkingInputs:
         "condition": PARKED if policy.is_wanted else RUNNING,
         "park": policy.is_wanted or None,
         "waits": policy.waits_when_gone or None,
+    }
+
+
+def inputs_of(
+    rental: Rental, allow_from: list[str], guard: Guard | None, way_out: WayOut | None
+) -> MachineInputs:
+    """Returns a Machine's inputs, in which those that other resources put out are still empty."""
+    context = {"rental": dump(rental), "allow_from": allow_from, "guard": guard, "way_out": way_out}
+    return {
+        "title": f"{rental.node}: machine",
+        "provider": rental.provider,
+        "place": rental.place,
+        "shape": rental.shape,
+        "volume": rental.volume.name if rental.volume else "",
+        "labels": rental.machine.own_labels,
+        "token": "",
+        "account": "",
+        "private_key": "",
+        "round": rental.choice_round or None,
+        **parking_inputs(rental.parking),
+        "context": cast(MachineContext, context | rental.parking.context),
+    }
+
+
+def as_stored(old: PastNode) -> MachineProperties:
+    """Returns as much of a Machine's properties as deleting it takes."""
+    assert old.rental
+    return _without_machine(inputs_of(old.rental, [], None, None)) | {
+        "parked": False,
+        "account": old.account,
+        "route": old.route,
+        "address": old.address,
+        "host_key": old.host_key,
+        "instance": old.instance,
+        "machine_id": str(MachineId.rented(old.rental.provider, old.instance)),
+        "prices": old.prices,
     }
 
 
@@ -395,29 +449,12 @@ class Machine(StoredResource, module="gpunode", name="Machine"):
         guard: Guard | None = None,
         way_out: WayOut | None = None,
     ) -> None:
-        parks = parking_inputs(rental.parking)
-        inputs: MachineInputs = {
-            "title": f"{rental.node}: machine",
-            "provider": rental.provider,
-            "place": rental.place,
-            "shape": rental.shape,
-            "volume": rental.volume.name if rental.volume else "",
-            "labels": rental.machine.own_labels,
+        inputs = inputs_of(rental, allow_from, guard, way_out) | {
             "token": later(claim.token),
             "account": later(claim.account),
             "private_key": secret(private_key),
-            "condition": parks["condition"],
-            "park": parks["park"],
-            "waits": parks["waits"],
-            "context": {
-                "rental": dump(rental),
-                "allow_from": allow_from,
-                "obstacle": later(obstacle),
-                "guard": guard,
-                "way_out": way_out,
-            },
         }
-        inputs["context"].update(cast(MachineContext, rental.parking.context))
+        inputs["context"]["obstacle"] = later(obstacle)
         if parts:
             inputs["attached"] = {
                 role: later(id_) for role, id_ in parts.attached.items() if id_ is not None

@@ -8,7 +8,7 @@ from dynamic_providers._shared.lifecycle import Record
 from dynamic_providers._shared.resource import StoredResource, later
 from dynamic_providers._shared.resource_log import ResourceLog
 from gpunode.state.rental import dollars
-from gpunode.state.resources.fleet import PriceInputs
+from gpunode.state.resources.fleet import PriceContext, PriceInputs
 
 
 def _line(name: str, before: float, after: float, at_min: float | None) -> str:
@@ -31,6 +31,9 @@ class PriceLifecycle(Record[PriceInputs]):
         ]
         least = sum((after | at_min).values()) if at_min else None
         lines.append(_line("the stack", sum(before.values()), sum(after.values()), least))
+        if surcharge := news["context"].get("surcharge"):
+            most = dollars(sum(after.values()) + surcharge)
+            lines.append(f"the stack, if each new node gets its dearest entry: {most} an hour")
         if unknown := news["context"]["unknown"]:
             lines.append(f"not counted, since no price is known: {', '.join(unknown)}")
         ResourceLog(news).tell("\n".join(lines))
@@ -44,18 +47,8 @@ class Price(StoredResource, module="gpunode", name="Price"):
         self,
         name: str,
         groups: Awaitable[dict[str, float]],
-        unknown: Awaitable[list[str]],
-        at_min: Awaitable[dict[str, float]],
-        present: Awaitable[dict[str, float]],
+        context: PriceContext,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        inputs: PriceInputs = {
-            "title": name,
-            "usd_per_hour": later(groups),
-            "context": {
-                "unknown": later(unknown),
-                "at_min": later(at_min),
-                "present": later(present),
-            },
-        }
+        inputs: PriceInputs = {"title": name, "usd_per_hour": later(groups), "context": context}
         super().__init__(LIFECYCLE, name, inputs, opts)

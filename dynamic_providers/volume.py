@@ -32,6 +32,9 @@ class VolumeLifecycle(cloud.RentingLifecycle[VolumeInputs, VolumeProperties]):
     ) -> VolumeProperties:
         found, report = _cloud(news), ResourceLog(news)
         disk = found.disk_of(rental_of(news), known_id)
+        # A Choice rents before this resource is declared.
+        chosen = {props["instance"] for props in list(this_run().chosen.values())}
+        may_be_attached |= bool(disk and disk.attached_to in chosen)
         if disk and disk.attached_to and not may_be_attached:
             raise InvalidRequest(
                 f"{disk.name} is attached to the machine {disk.attached_to}; "

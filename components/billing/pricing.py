@@ -9,10 +9,13 @@ import pulumi
 from components.errors import plainly
 from components.node import GpuNode
 from components.settled import settled
+from dynamic_providers._shared.resource import later
 from dynamic_providers.price import Price
 from gpunode.common.scaling.spending import Prices
 from gpunode.models import fit
 from gpunode.plan.fleet import FleetPlan
+from gpunode.state.rental import Rental
+from gpunode.state.resources.fleet import PriceContext
 
 if TYPE_CHECKING:
     from gpunode.clouds.pricing.forecast import Forecast
@@ -22,10 +25,15 @@ async def _prices(node: GpuNode) -> Prices | None:
     return await settled(node.machine.prices)
 
 
+def _billing(nodes: Mapping[str, GpuNode]) -> list[Rental]:
+    rentals = (node.plan.rental for node in nodes.values())
+    return [rental for rental in rentals if rental and rental.bills]
+
+
 class Pricing:
     def __init__(self, plan: FleetPlan, token: pulumi.Output[str], fleet: pulumi.Resource) -> None:
         self._all_rentals = [node.rental for node in plan.nodes if node.rental]
-        self._rentals = [rental for rental in self._all_rentals if rental.bills]
+        self._choices, self._surcharges = plan.choices, plan.surcharges
         self._nodes = plan.nodes
         self._keys = plan.cloud_keys
         self._fleet = fleet
@@ -52,9 +60,11 @@ class Pricing:
             )
         for warning in result.warnings:
             pulumi.warn(warning, self._fleet)
+        for group, said in self._choices.items():
+            pulumi.info("\n".join(f"{group}: {line}" for line in said), self._fleet)
         for group, text in result.choices.items():
             pulumi.info(f"{group}: the cheapest machine that fits is {text}", self._fleet)
-            demands = next(r.load.demands for r in self._rentals if r.group == group)
+            demands = next(r.load.demands for r in self._all_rentals if r.group == group)
             if unsure := fit.unsure_choice(demands):
                 pulumi.warn(f"{group}: {unsure}", self._fleet)
         if lines := await asyncio.to_thread(cost_summary, self._nodes, result):
@@ -92,7 +102,7 @@ class Pricing:
     async def _at_min(self, nodes: Mapping[str, GpuNode]) -> dict[str, float]:
         """Returns what each pool bills while only `scale.min` of its nodes run."""
         prices: dict[str, list[float]] = {}
-        for node in (nodes[rental.node] for rental in self._rentals if rental.has_price):
+        for node in (nodes[rental.node] for rental in _billing(nodes) if rental.has_price):
             if (scale := node.plan.scale) and node.plan.is_woken_on_demand:
                 its = prices.setdefault(node.plan.group, [])
                 runs = (0 if node.plan.cluster else len(its)) < scale["min"]
@@ -115,16 +125,24 @@ class Pricing:
         return {group: round(sums[group], 6) for group in stopped - leaving}
 
     def announce(self, name: str, nodes: Mapping[str, GpuNode]) -> None:
+        rentals = _billing(nodes)
+
         async def groups() -> dict[str, float]:
             sums: dict[str, float] = {}
-            for rental in (rental for rental in self._rentals if rental.has_price):
+            for rental in (rental for rental in rentals if rental.has_price):
                 price = await self.of(nodes[rental.node]) or 0
                 sums[rental.group] = round(sums.get(rental.group, 0) + price, 6)
             return sums
 
         async def unknown() -> list[str]:
-            return [r.node for r in self._rentals if await self.of(nodes[r.node]) is None]
+            return [r.node for r in rentals if await self.of(nodes[r.node]) is None]
 
-        if self._rentals:
-            inside = pulumi.ResourceOptions(parent=self._fleet)
-            Price(name, groups(), unknown(), self._at_min(nodes), self._present(), inside)
+        if rentals:
+            context: PriceContext = {
+                "unknown": later(unknown()),
+                "at_min": later(self._at_min(nodes)),
+                "present": later(self._present()),
+            }
+            if self._choices and pulumi.runtime.is_dry_run():  # an `up` knows what it has got
+                context |= {"choices": self._choices, "surcharge": sum(self._surcharges.values())}
+            Price(name, groups(), context, pulumi.ResourceOptions(parent=self._fleet))

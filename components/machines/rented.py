@@ -53,7 +53,7 @@ def guard_of(plan: NodePlan, fleet_context: FleetContext) -> Guard | None:
     return {"step": step, "owner": owner(plan.name, fleet_context.token)}
 
 
-def _way_out(plan: NodePlan, fleet_context: FleetContext) -> WayOut | None:
+def way_out_of(plan: NodePlan, fleet_context: FleetContext) -> WayOut | None:
     if not plan.needs.sources:
         return None
     needs = dump(plan.needs, include={"sources", "mirror", "ignore"})
@@ -87,7 +87,7 @@ def make(plan: NodePlan, fleet_context: FleetContext, parent: pulumi.Resource) -
         obstacle,
         inside,
         guard=guard_of(plan, fleet_context),
-        way_out=_way_out(plan, fleet_context),
+        way_out=way_out_of(plan, fleet_context),
     )
     opened: pulumi.Input[int] = 0
     if rental.has_firewall:

@@ -19,6 +19,7 @@ from gpunode.state.resources.base import Inputs
 if TYPE_CHECKING:
     from gpunode.state.login import Connection, Login
     from gpunode.state.resources.base import Dump
+    from gpunode.state.resources.machine import MachineProperties
     from gpunode.state.resources.step import NodeContext
 
 _ONE_TRY_SECONDS = 1  # with 0, the end of a penalty of sshd's would not be waited for either
@@ -81,6 +82,11 @@ class RunState:
 
     # From the work that has been done.
     volume_ids: dict[str, str] = field(default_factory=dict)
+    chosen: dict[str, "MachineProperties"] = field(default_factory=dict, repr=False)  # by token
+    # The provider that each deleted Choice had picked, by its token and round.
+    decided: dict[tuple[str, int], str] = field(default_factory=dict)
+    swept: set[tuple[str, str]] = field(default_factory=set)  # each provider and token
+    deleted_machines: set[str] = field(default_factory=set)
     new_machines: set[MachineId] = field(default_factory=set)
     # Nodes, by the name, key and folder of the host that they took. No step shows that there yet.
     claimed_hosts: dict[tuple[str, ...], str] = field(default_factory=dict)

@@ -148,7 +148,7 @@ def switched(props: MachineProperties) -> None:
     """Notes that a machine has been rented, started, changed or parked."""
     rental, now, is_running = rental_of(props), time.time(), not props.get("parked")
     since = _books().starts.pop(rental.first_name, now)
-    life = life_of(rental, props["account"], props.get("prices"), since)
+    life = life_of(props, props.get("prices"), since)
     with _books().lock:
         account = _books().record.account(rental.first_name, rental.node, rental.group)
         if not is_running and (before := account.lives.get(props["machine_id"])):
@@ -166,7 +166,7 @@ def deleted(olds: MachineProperties) -> None:
     rental, now = rental_of(olds), time.time()
     with _books().lock:
         account = _books().record.account(rental.first_name, rental.node, rental.group)
-        life = life_of(rental, olds["account"], olds.get("prices"), now)
+        life = life_of(olds, olds.get("prices"), now)
         life = account.lives.get(olds["machine_id"], life)
         account.add_life(olds["machine_id"], life.model_copy(update={"seen": now, "end": now}))
         if account.intervals and (last := account.intervals[-1])["end"] >= life.seen - 1:

@@ -18,7 +18,7 @@ from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import Place
 
 # Each kind of resource that claims something on any cloud, and the output that says what.
-_CLAIMS = {"Claim": "token", "Volume": "name"}
+_CLAIMS = {"ChoiceClaim": "token", "Claim": "token", "Volume": "name"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Audit:
         """Reads the stack's credentials and places, and what each of the project's stacks has."""
         with contextlib.suppress(GpunodeError):  # no stack is selected, or its state is lost
             self._keys = config_values(project.config())
-            for rental in (node.rental for node in project.plan()[1].nodes if node.rental):
+            entries = (entry for node in project.plan()[1].nodes for entry in node.entries)
+            for rental in (entry.rental for entry in entries if entry.rental):
                 self._places[rental.provider].append(rental.place)
         for name, resources in project.all_resources().items():
             for resource in resources:
@@ -127,7 +128,7 @@ class Audit:
         for disk in disks:
             use = f"on {disk.attached_to}" if disk.attached_to else "not attached"
             status = f"{disk.size_gb} GB, {use}"
-            name, stack = f"{provider}:volume:{disk.id}", self._stacks.get(disk.name)
+            name, stack = f"{provider}:volume:{disk.id}", self._stacks.get(disk.token or disk.name)
             delete = functools.partial(SupportsVolumes.of(cloud).delete_disk, disk.id)
             yield Item(name, disk.name, status, told(disk.usd_per_hour), stack, delete)
         for extra in cloud.extras() if isinstance(cloud, SupportsExtras) else ():

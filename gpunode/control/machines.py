@@ -61,13 +61,19 @@ class Machines:
         cloud.expect_account(claim["account"])
         return cloud
 
+    def _claim(self, node: Node) -> ClaimProperties:
+        """Returns the claim on the cloud that has the node's machine, of which there is one."""
+        assert node.claim
+        having = (c for c in node.loose_claims if self._cloud(c).carrying(c["token"], 2))
+        return next(having, node.claim)
+
     def of(self, node: Node) -> list[Instance]:
         """Lists the node's rented machines, also one that a killed `up` left out of the state."""
         if not node.claim:
             return []
-        cloud = self._cloud(node.claim)
-        found = {instance.id: instance for instance in cloud.carrying(node.claim["token"], 2)}
-        known = node.instance
+        cloud = self._cloud(claim := self._claim(node))
+        found = {instance.id: instance for instance in cloud.carrying(claim["token"], 2)}
+        known = node.instance if claim is node.claim else None
         if known and known not in found and (instance := cloud.get(known)):
             found[known] = instance
         return list(found.values())
@@ -85,7 +91,7 @@ class Machines:
         if not (node.claim and node.machine and (rental := rental_of(node.claim)).bills):
             return 0
         try:
-            cloud, found = self._cloud(node.claim), self.of(node)
+            cloud, found = self._cloud(self._claim(node)), self.of(node)
             if is_resumed and isinstance(cloud, capabilities.SupportsPrices):
                 return sum(cloud.price_if(instance, rental, False) for instance in found)
             return sum(capabilities.price_of(cloud, instance) for instance in found)
@@ -104,7 +110,7 @@ class Machines:
     def can_park(self, node: Node) -> bool:
         if not node.claim:
             return True
-        cloud = self._cloud(node.claim)
+        cloud = self._cloud(self._claim(node))
         return not any(capabilities.why_it_cannot_park(cloud, found) for found in self.of(node))
 
     def park(self, node: Node) -> str:
@@ -114,7 +120,7 @@ class Machines:
         if not node.claim:
             pool.client(node.connection).park()
             return "it is parked: its services are stopped"
-        cloud, found = self._cloud(node.claim), self.of(node)
+        cloud, found = self._cloud(self._claim(node)), self.of(node)
         if any(instance.state == "running" for instance in found):
             with contextlib.suppress(GpunodeError):  # parking needs no SSH
                 pool.client(node.connection, retry=False).expect_parking()
@@ -129,6 +135,7 @@ class Machines:
     def destroy(self, node: Node) -> str:
         """Deletes the node's machines, and returns a clause as `park` does."""
         assert node.claim  # the stack file refuses `then: destroy` on any other host
+        cloud = self._cloud(self._claim(node))
         for instance in self.of(node):
-            removal.destroy(self._cloud(node.claim), instance.id, self.report(node.name))
+            removal.destroy(cloud, instance.id, self.report(node.name))
         return "its machine is deleted; pulumi destroy deletes what else it has"

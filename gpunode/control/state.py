@@ -18,7 +18,14 @@ from gpunode.plan.steps import kinds
 from gpunode.state import properties
 from gpunode.state.login import Connection
 from gpunode.state.parking import Phase, Policy
+from gpunode.state.rental import Rental
 from gpunode.state.resources.base import DYNAMIC, NODE, Dump
+from gpunode.state.resources.choice import (
+    ChoiceClaimProperties,
+    ChoiceProperties,
+    as_claim,
+    loose_claims,
+)
 from gpunode.state.resources.fleet import NodeOutputs
 from gpunode.state.resources.host import HostProperties
 from gpunode.state.resources.keys import (
@@ -27,7 +34,13 @@ from gpunode.state.resources.keys import (
     CertificateProperties,
     IdentityProperties,
 )
-from gpunode.state.resources.machine import ClaimProperties, FirewallProperties, MachineProperties
+from gpunode.state.resources.machine import (
+    ClaimProperties,
+    FirewallProperties,
+    MachineInputs,
+    MachineProperties,
+    rental_of,
+)
 from gpunode.state.resources.router import RouterProperties
 from gpunode.state.resources.step import StepProperties, is_pending, workers_of
 
@@ -71,6 +84,11 @@ class Node:
     parking: Policy = field(default_factory=Policy)
     claim: ClaimProperties | None = None  # only a rented node has these two
     machine: MachineProperties | None = field(default=None, repr=False)
+    # After an `up` that was cut short while it chose: each cloud that may have its machine.
+    loose_claims: list[ClaimProperties] = field(default_factory=list, repr=False)
+    choice_claim: ChoiceClaimProperties | None = field(default=None, repr=False)
+    choice: ChoiceProperties | None = field(default=None, repr=False)
+    rental: Rental | None = field(default=None, repr=False)  # as the last `up` planned it
     host: HostProperties | None = field(default=None, repr=False)  # after its preflight
     login: Connection | None = field(default=None, repr=False)  # the host's
     phase: Phase = Phase.RUNNING  # as of the last `up` or `refresh`, unless `present` has looked
@@ -154,6 +172,30 @@ class Node:
         return {kinds.SERVE.params_of(step)["name"]: step for step in serving}
 
 
+def _add_rented(node: Node, kind: str, inputs: MachineInputs, outputs: MachineProperties) -> None:
+    rental = rental_of(inputs)
+    if node.rental and rental.choice_round < node.rental.choice_round:
+        return  # an `up` has moved the node, and failed before it deleted this
+    node.rental = rental
+    if kind == "Claim":
+        node.claim = cast(ClaimProperties, outputs)
+    else:
+        node.machine, node.phase = outputs, Phase.of(outputs)
+        node.allow_from = inputs["context"].get("allow_from", [])
+
+
+def _add_loose_claims(node: Node) -> None:
+    if not (stored := node.choice_claim):
+        return
+    loose = loose_claims(stored, node.choice, node.rental)
+    node.loose_claims = [as_claim(cloud, stored) for cloud in loose]
+    if node.loose_claims and not node.claim:  # so the node itself was never declared
+        node.claim = node.loose_claims[0]
+        rental = rental_of(node.claim)
+        node.group, node.first_name = rental.group, rental.first_name
+        node.parking = rental.parking.policy
+
+
 class _InGroup(Protocol):
     @property
     def group(self) -> str: ...
@@ -191,6 +233,8 @@ class State:
             if not resource.get("delete", False):
                 self._take(resource)
         self.nodes = {name: self.nodes[name] for name in sorted(self.nodes, key=natural_order)}
+        for node in self.nodes.values():
+            _add_loose_claims(node)
         self.router_key = self.api_keys.pop(ROUTER_CLIENT, "")
         if not self._has_working_router():
             self.router = None
@@ -227,16 +271,14 @@ class State:
         elif kind == NODE:
             self._add_node(name, resource["urn"], cast(NodeOutputs, values))
             node = self.nodes[name]
-        elif kind == "Claim" and node:
-            node.claim = cast(ClaimProperties, values)
-        elif kind == "Machine" and node:
-            node.machine = cast(MachineProperties, values)
-            node.phase = Phase.of(node.machine)
+        elif kind == "ChoiceClaim" and node:
+            node.choice_claim = cast(ChoiceClaimProperties, values)
+        elif kind == "Choice" and node:
+            node.choice = cast(ChoiceProperties, values)
+        elif kind in ("Claim", "Machine") and node:
             # Only the inputs follow a context that has changed alone.
-            inputs = cast(
-                MachineProperties, properties.unpack(_revealed(resource.get("inputs", {})))
-            )
-            node.allow_from = (inputs or node.machine)["context"].get("allow_from", [])
+            inputs = properties.unpack(_revealed(resource.get("inputs", {}))) or values
+            _add_rented(node, kind, inputs, values)
         elif kind == "Firewall" and node:
             node.allow_from = cast(FirewallProperties, values)["allow_from"]
         elif kind == "Host" and node:

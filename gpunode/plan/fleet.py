@@ -1,9 +1,10 @@
 """Turns a stack's configuration into the plans of its nodes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpunode.models.query import ModelFacts
 from gpunode.plan import models, wireguard
@@ -12,17 +13,18 @@ from gpunode.plan.environment import Environment
 from gpunode.plan.node import plan_node
 from gpunode.plan.nodes import BASE, NodePlan
 from gpunode.plan.renames import follow_renames
-from gpunode.plan.renting import allowed_sources, refuse_clashes
+from gpunode.plan.renting import allowed_sources, refuse_clashes, warn_of_no_firewall
 from gpunode.plan.router import clients, placement, pools
 from gpunode.plan.steps import access, kinds
 from gpunode.plan.steps.concealing import concealed
 from gpunode.plan.steps.custom import refuse_too_many
 from gpunode.plan.steps.serving import hf_token
-from gpunode.spec.loading import config_size
+from gpunode.spec.loading import config_size, entries
 from gpunode.spec.loading.load import cloud_keys, read_stack
 from gpunode.spec.loading.namespaces import refuse_strays
 from gpunode.spec.loading.numerals import refuse_changed_text
 from gpunode.spec.loading.problems import Problems
+from gpunode.spec.machines import MOST_ENTRIES
 from gpunode.spec.stack import MOST_NODES, Stack
 from gpunode.state.past import Past
 
@@ -39,6 +41,10 @@ class FleetPlan:
     authority: tuple[str, str] | None = field(default=None, repr=False)  # certificate and key
     past: Past = field(default_factory=Past, repr=False)
     router: placement.RouterPlan | None = None
+    # For each group with a `machine` list: what a preview says of it, and by how much an hour its
+    # new nodes could be dearer than is likely.
+    choices: dict[str, list[str]] = field(default_factory=dict)
+    surcharges: dict[str, float] = field(default_factory=dict)
 
     @property
     def node_clients(self) -> list[str]:
@@ -47,16 +53,22 @@ class FleetPlan:
 
     def with_operator_ip(self, operator: Callable[[], str]) -> "FleetPlan":
         """Puts the operator's network in the place of `self`, wherever a cloud's rules need it."""
+        located = functools.partial(access.with_operator_ip, operator=operator)
         return dataclasses.replace(
             self,
             allow_from=access.with_operator(self.allow_from, operator),
-            nodes=[access.with_operator_ip(node, operator) for node in self.nodes],
+            nodes=[node.with_each_entry(located) for node in self.nodes],
         )
 
     def with_model_facts(self, facts: Mapping[str, ModelFacts]) -> "FleetPlan":
         """Adds what is known of the models. Raises a SpecError for those that cannot be served."""
-        problems = Problems()
-        nodes = [models.with_model_facts(node, facts, problems) for node in self.nodes]
+        problems, passes = Problems(), [Problems() for _ in range(MOST_ENTRIES)]
+
+        def informed(node: NodePlan) -> NodePlan:
+            return models.with_model_facts(node, facts, passes[node.entry])
+
+        nodes = [node.with_each_entry(informed) for node in self.nodes]
+        entries.merge(passes, {n.group: [e.provider for e in n.entries] for n in nodes}, problems)
         problems.raise_if_any()
         return dataclasses.replace(self, nodes=nodes, warnings=self.warnings + problems.warnings)
 
@@ -84,12 +96,14 @@ def _with_pool_prices(nodes: list[NodePlan]) -> list[NodePlan]:
     """Tells each rental what the pools' parked machines may bill, which the stack's cap counts."""
     pasts = (node.past for node in nodes if node.is_woken_on_demand)
     prices = {past.instance: past.prices["running"] for past in pasts if past and past.prices}
-    return [
-        dataclasses.replace(node, rental=node.rental.model_copy(update={"pool_prices": prices}))
-        if node.rental and node.rental.stack_cap and prices
-        else node
-        for node in nodes
-    ]
+
+    def told(node: NodePlan) -> NodePlan:
+        if not (node.rental and node.rental.stack_cap and prices):
+            return node
+        rental = node.rental.model_copy(update={"pool_prices": prices})
+        return dataclasses.replace(node, rental=rental)
+
+    return [node.with_each_entry(told) for node in nodes]
 
 
 def own_authority(stack: Stack, problems: Problems) -> tuple[str, str] | None:
@@ -105,6 +119,55 @@ def own_authority(stack: Stack, problems: Problems) -> tuple[str, str] | None:
     except certificates.Unusable as error:
         problems.add([error.key], str(error))
         return None
+
+
+class _Pass(NamedTuple):
+    """The stack as it is planned with one entry of each `machine` list."""
+
+    nodes: list[NodePlan]
+    router: placement.RouterPlan | None
+    problems: Problems
+
+
+def _plan_pass(
+    stack: Stack, entry: int, environment: Environment, with_router: bool, has_errors: bool
+) -> _Pass:
+    groups = {name: group.with_entry(entry) for name, group in stack.groups.items()}
+    stack, problems = stack.model_copy(update={"groups": groups}), Problems(has_errors)
+    drafts = list(drafts_of(stack, problems))
+    if len(drafts) > MOST_NODES:
+        problems.add(["groups"], f"has {len(drafts)} nodes; split it into stacks of {MOST_NODES}")
+        return _Pass([], None, problems)
+    refuse_too_many(drafts, problems)
+    is_whole = not problems.has_errors
+    placement.place(stack, drafts, problems)
+    if with_router:
+        clients.check(stack, drafts, problems)
+    pools.plan(stack, drafts, is_whole, problems)
+    refuse_doubles(drafts, problems)
+    follow_renames(drafts, environment.past, problems)
+    written_port = stack.router.port if stack.router else None
+    router_port = assign_ports(drafts, written_port, environment, problems)
+    nodes = [
+        dataclasses.replace(concealed(plan_node(draft, stack, environment, problems)), entry=entry)
+        for draft in drafts
+        if entry < len(draft.group.entries)
+    ]
+    warn_of_no_firewall(stack, problems)
+    router = None if problems.has_errors else placement.plan_router(stack, drafts, router_port)
+    return _Pass(nodes, router, problems)
+
+
+def _joined(passes: list[_Pass]) -> list[NodePlan]:
+    """Returns each node's plan under the entry that it had, with those under all its entries."""
+    plans: dict[tuple[str, str], list[NodePlan]] = {}
+    for node in (node for one in passes for node in one.nodes):
+        plans.setdefault((node.group, node.name), []).append(node)
+    firsts = (
+        dataclasses.replace(its[0], alternatives=its) if its[1:] else its[0]
+        for its in plans.values()
+    )
+    return [node.on_entry(node.former_entry or 0) for node in firsts]
 
 
 def plan_fleet(
@@ -126,23 +189,14 @@ def plan_fleet(
     if environment.file:
         refuse_changed_text(environment.file, config, problems)
     environment = dataclasses.replace(environment, mirror=stack.mirror)
-    drafts = list(drafts_of(stack, problems))
-    if len(drafts) > MOST_NODES:
-        problems.add(["groups"], f"has {len(drafts)} nodes; split it into stacks of {MOST_NODES}")
-        problems.raise_if_any()
-    refuse_too_many(drafts, problems)
-    is_whole = not problems.has_errors
-    placement.place(stack, drafts, problems)
-    if with_router:
-        clients.check(stack, drafts, problems)
-    pools.plan(stack, drafts, is_whole, problems)
-    refuse_doubles(drafts, problems)
-    follow_renames(drafts, environment.past, problems)
-    written_port = stack.router.port if stack.router else None
-    router_port = assign_ports(drafts, written_port, environment, problems)
-    nodes = [concealed(plan_node(draft, stack, environment, problems)) for draft in drafts]
-    rentals = [node.rental for node in nodes if node.rental]
-    refuse_clashes(rentals, problems)
+    providers = {name: [e.provider for e in group.entries] for name, group in stack.groups.items()}
+    passes = [
+        _plan_pass(stack, entry, environment, with_router, problems.has_errors)
+        for entry in range(max(map(len, providers.values()), default=1))
+    ]
+    entries.merge([one.problems for one in passes], providers, problems)
+    nodes = _joined(passes)
+    refuse_clashes([e.rental for node in nodes for e in node.entries if e.rental], problems)
     sources = allowed_sources(stack, environment, problems)
     wireguard.refuse_clashes(nodes, list(stack.clients), problems)
     authority = own_authority(stack, problems)
@@ -156,5 +210,5 @@ def plan_fleet(
         hf_token(stack, environment),
         authority,
         environment.past,
-        placement.plan_router(stack, drafts, router_port),
+        passes[0].router,
     )

@@ -20,6 +20,19 @@ def refuse_loss(node: NodePlan, old: PastNode, keys: Collection[str], problems: 
     )
 
 
+def refuse_lost_entry(node: NodePlan, old: PastNode, is_edited: bool, to: Problems) -> None:
+    """Refuses a list in which no entry describes a node's machine any longer."""
+    assert old.rental
+    keys = {"provider": old.rental.provider, **old.rental.place, **old.rental.shape}
+    written = ", ".join(f"{key}: {value}" for key, value in keys.items()).replace("'", "")
+    where = f"each entry on {old.rental.provider}" if is_edited else "every entry"
+    to.add(
+        ["groups", node.group, "machine"],
+        f"has no entry for the machine of {old.name}, so its disk would be deleted; put "
+        f"{{{written}}} back, or write disposable: true in {where} if nothing on it must be kept",
+    )
+
+
 def leaving_nodes(nodes: list[NodePlan], past: Past) -> list[PastNode]:
     staying = {node.past.name for node in nodes if node.past}
     return [old for name, old in past.nodes.items() if name not in staying]

@@ -1,6 +1,6 @@
 """The types that describe a planned node."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
@@ -94,6 +94,17 @@ class AgentPlan:
 
 
 @dataclass(frozen=True)
+class Round:
+    """What a node's Choice does in this `up`."""
+
+    number: int
+    is_due: bool = False  # if not, the state has this round already
+    candidates: tuple[int, ...] = ()  # the entries to try; without any, it only clears up
+    is_moving: bool = False  # whether the node's machine goes, since its entry has
+    kept_on: str = ""  # the provider on which the node's machine or disks stay
+
+
+@dataclass(frozen=True)
 class NodePlan:
     name: str
     first_name: str  # before any rename of its group; its volume, label and ports follow from it
@@ -119,6 +130,37 @@ class NodePlan:
     router_port: int | None = None  # its watchdog's, if a router asks that
     renamed_from: str | None = None  # its group's former name
     past: PastNode | None = field(default=None, repr=False)
+    # Where `machine` is a list: the node's plan under each entry, and the index of this one's.
+    alternatives: list["NodePlan"] = field(default_factory=list, repr=False)
+    entry: int = 0
+    round: Round | None = None  # if it has a Choice
+
+    @property
+    def entries(self) -> list["NodePlan"]:
+        return self.alternatives or [self]
+
+    def on_entry(self, index: int) -> "NodePlan":
+        """Returns the plan under another entry of the list."""
+        return replace(self.entries[index], alternatives=self.alternatives, round=self.round)
+
+    def with_each_entry(self, change: Callable[["NodePlan"], "NodePlan"]) -> "NodePlan":
+        if not self.alternatives:
+            return change(self)
+        return replace(self, alternatives=[*map(change, self.alternatives)]).on_entry(self.entry)
+
+    @property
+    def former_entry(self) -> int | None:
+        """The entry that describes the same machine as the last `up` did, if any does."""
+        if not (before := self.past and self.past.rental):
+            return None
+        same = [
+            (rental.machine != before.machine, node.entry)
+            for node in self.entries
+            if (rental := node.rental)
+            and (rental.provider, rental.place) == (before.provider, before.place)
+            and rental.shape == before.shape
+        ]
+        return min(same)[1] if same else None
 
     @property
     def is_woken_on_demand(self) -> bool:
@@ -129,6 +171,14 @@ class NodePlan:
     def has_a_router(self) -> bool:
         """Whether one is planned here, or has left the plan and runs until an `up` has passed."""
         return self.runs_router or bool(self.past and ROUTER in self.past.step_names)
+
+
+def by_choice(nodes: Iterable[NodePlan]) -> list[list[NodePlan]]:
+    """Puts those nodes together that must share an entry, which are a cluster's."""
+    together: dict[tuple[str, str], list[NodePlan]] = {}
+    for node in nodes:
+        together.setdefault((node.group, "" if node.cluster else node.name), []).append(node)
+    return list(together.values())
 
 
 def waiting_for(

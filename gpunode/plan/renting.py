@@ -1,6 +1,6 @@
 """The part of a plan that only rented machines have."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TypedDict
 
 from gpunode.common import files
@@ -23,9 +23,12 @@ UNWRITTEN_UNDER_CI = (
 )
 
 
-def _in_use(stack: Stack) -> dict[str, RentedMachine]:
-    machines = {name: group.machine for name, group in stack.groups.items() if group.count != 0}
-    return {name: m for name, m in machines.items() if isinstance(m, RentedMachine)}
+def _in_use(stack: Stack) -> Iterator[tuple[str, RentedMachine]]:
+    """Yields each rented entry of each group that has nodes, after the group's name."""
+    for name, group in stack.groups.items():
+        for machine in group.entries if group.count != 0 else ():
+            if isinstance(machine, RentedMachine):
+                yield name, machine
 
 
 def _volume(draft: Draft, environment: Environment) -> VolumePlan | None:
@@ -81,6 +84,25 @@ def _of_machine(machine: RentedMachine) -> _OfMachine:
     }
 
 
+def _places(
+    stack: Stack, environment: Environment
+) -> tuple[dict[str, list[Place]], dict[str, list[Place]]]:
+    """Returns by provider where the stack bills, and where else its lists may lead."""
+    billing: dict[str, list[Place]] = {}
+    spare: dict[str, list[Place]] = {}
+
+    def add(to: dict[str, list[Place]], machine: RentedMachine) -> None:
+        if machine.BILLS and _place(machine) not in to.setdefault(machine.provider, []):
+            to[machine.provider].append(_place(machine))
+
+    for name, machine in _in_use(stack):
+        add(spare if stack.groups[name].entries[1:] else billing, machine)
+    for old in environment.past.nodes.values() if spare and stack.max_usd_per_hour else ():
+        if old.rental and old.instance:
+            add(billing, old.rental.machine)
+    return billing, spare
+
+
 def _is_mirrored(needs: HostRequirements, stack: Stack, environment: Environment) -> bool:
     mirror = stack.mirror
     has_one = mirror.ollama or mirror.downloads or environment.hub != _HUB
@@ -121,10 +143,7 @@ def plan_rental(
         problems.add(["groups", group_name, "volume"], f"{machine.provider} has none; remove it")
     if not isinstance(machine, RentedMachine):
         return None
-    billing: dict[str, list[Place]] = {}
-    for name, other in _in_use(stack).items():
-        places = billing.setdefault(stack.groups[name].machine.provider, []) if other.BILLS else []
-        places += [] if _place(other) in places else [_place(other)]
+    billing, spare = _places(stack, environment)
     if stack.max_usd_per_hour and not machine.has_price:
         path, why = [*draft.path, "machine"], "gpunode:max_usd_per_hour needs a price"
         if machine.PRICES == "from_user":
@@ -155,6 +174,7 @@ def plan_rental(
         stack_cap=stack.max_usd_per_hour,
         billing_providers=sorted(billing),
         billing_places=billing,
+        spare_places=spare,
         boot_seconds=group.timeouts.boot,
         ssh_seconds=group.timeouts.ssh or NEW_MACHINE_SECONDS,
     )
@@ -175,16 +195,20 @@ def refuse_clashes(rentals: list[Rental], problems: Problems) -> None:
             problems.add(["groups", rental.group, "volume", "name"], text)
 
 
-def allowed_sources(stack: Stack, environment: Environment, problems: Problems) -> list[str]:
-    """Returns who may reach SSH through the clouds' firewalls, or nothing if there is none."""
-    machines, is_written = _in_use(stack), "allow_from" in stack.model_fields_set
-    for name, machine in machines.items():
-        if machine.BILLS and not machine.HAS_FIREWALL and is_written:
+def warn_of_no_firewall(stack: Stack, problems: Problems) -> None:
+    for name, machine in _in_use(stack) if "allow_from" in stack.model_fields_set else ():
+        if machine is stack.groups[name].machine and machine.BILLS and not machine.HAS_FIREWALL:
             text = "has no firewall, so allow_from does not guard its SSH port"
             problems.warn(["groups", name, "machine"], text)
+
+
+def allowed_sources(stack: Stack, environment: Environment, problems: Problems) -> list[str]:
+    """Returns who may reach SSH through the clouds' firewalls, or nothing if there is none."""
+    machines, is_written = list(_in_use(stack)), "allow_from" in stack.model_fields_set
+    for name, machine in machines:
         if machine.HAS_FIREWALL and not machine.sees_public_addresses and not is_written:
             problems.add(["allow_from"], f"is missing; write the network that reaches {name}")
-    if not any(machine.HAS_FIREWALL for machine in machines.values()):
+    if not any(machine.HAS_FIREWALL for _, machine in machines):
         return []
     if not is_written and environment.is_ci:
         problems.add(["allow_from"], UNWRITTEN_UNDER_CI)

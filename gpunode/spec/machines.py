@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import GenericAlias
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter
@@ -14,6 +15,8 @@ from gpunode.spec.hosts import Host, HostEntry, SshOptions, numbered
 from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import RentedMachine
 from gpunode.spec.values import Name, by_commas, one_of
+
+MOST_ENTRIES = 20
 
 
 def _named_hosts(value: Any) -> Any:
@@ -113,14 +116,40 @@ def _machine(value: Any) -> Any:
     return known[provider].model_validate(value)
 
 
-def _written_forms() -> object:
+def _written_forms(models: Mapping[str, type[AnyMachine]]) -> Any:
     """Returns the JSON Schema's type: any model, or the name of one that needs no other key."""
     complete = tuple(
         name
-        for name, kind in kinds().items()
+        for name, kind in models.items()
         if sum(field.is_required() for field in kind.model_fields.values()) == 1
     )
-    return functools.reduce(operator.or_, kinds().values()) | Literal[complete]
+    return functools.reduce(operator.or_, models.values()) | Literal[complete]
 
 
-Machine = Annotated[AnyMachine, BeforeValidator(_machine, json_schema_input_type=_written_forms())]
+def _entry(value: Any) -> Any:
+    if not isinstance(machine := _machine(value), RentedMachine):
+        raise ValueError(f"{machine.provider} is not rented, so it cannot be in a list; remove it")
+    return machine
+
+
+def _entries(value: Any) -> Any:
+    if not isinstance(value, list):
+        return [_machine(value)]
+    if len(value) == 1:
+        return TypeAdapter(list[Annotated[Any, BeforeValidator(_machine)]]).validate_python(value)
+    if not 0 < len(value) <= MOST_ENTRIES:
+        raise ValueError(f"has {len(value)} entries; write 1 to {MOST_ENTRIES}")
+    entries = TypeAdapter(list[Annotated[Any, BeforeValidator(_entry)]]).validate_python(value)
+    for index, entry in enumerate(entries[:-1]):
+        if entry.PLUGIN:
+            raise ValueError(
+                f"has {entry.provider} as entry {index}, but {entry.TITLE} tells no stock, so no "
+                "entry after it would be tried; move it to the end"
+            )
+    return entries
+
+
+_WRITTEN_FORMS = _written_forms(kinds()) | GenericAlias(list, _written_forms(registry.specs()))
+Machines = Annotated[
+    list[AnyMachine], BeforeValidator(_entries, json_schema_input_type=_WRITTEN_FORMS)
+]

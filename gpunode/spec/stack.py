@@ -1,7 +1,7 @@
 """Groups, and the keys at the top of a stack file."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -19,7 +19,7 @@ from gpunode.spec.base import Section, is_blank
 from gpunode.spec.engines import ENGINE_TYPES, Engine, Installed
 from gpunode.spec.hosts import Discovery, Fabrics
 from gpunode.spec.limits import Limits, WrittenLimits
-from gpunode.spec.machines import Machine
+from gpunode.spec.machines import AnyMachine, Machines
 from gpunode.spec.mirror import Mirror
 from gpunode.spec.providers import registry
 from gpunode.spec.providers.rented import Price, Volume
@@ -169,8 +169,11 @@ class Rollout(Section):
 class Group(Section):
     """Nodes that are set up alike."""
 
-    machine: Machine
-    """Where the nodes run."""
+    _entry: int = 0
+
+    entries: Machines = Field(alias="machine")
+    """Where the nodes run. A list holds [alternatives](alternatives.md), which are tried in
+    order."""
     count: Annotated[Whole, Field(ge=0, le=MOST_NODES)] | None = None
     """How many nodes, named `<group>-0` and so on; 1 by default. `ssh` has one for each host."""
     renamed_from: Name | None = None
@@ -193,7 +196,7 @@ class Group(Section):
     models_dir: NodePath | None = None
     """Where the models are kept; see [hosts](hosts.md#files)."""
     volume: Volume | None = None
-    """A disk for each node's models, which outlives the machine. OpenStack and Hyperstack only."""
+    """A disk for each node's models, which outlives the machine. Not on Docker or Vast.ai."""
     access: Annotated[Access, also_written_as(Access | str)] = Access()
     """How clients reach the endpoints."""
     firewall: FirewallEntry = Firewall()
@@ -225,6 +228,17 @@ class Group(Section):
     fabrics: Fabrics = {}
     """The InfiniBand and RoCE adapters for vLLM and SGLang to use, in lists with names of your
     choice."""
+
+    @property
+    def machine(self) -> AnyMachine:
+        """The entry that is being planned, which at first is the first."""
+        return self.entries[self._entry]
+
+    def with_entry(self, index: int) -> Self:
+        """Returns the group with that entry as its machine, or with its last if it has fewer."""
+        group = self.model_copy()
+        group._entry = min(index, len(self.entries) - 1)
+        return group
 
 
 class Tool(Section):

@@ -15,6 +15,12 @@ from gpunode.state import properties
 from gpunode.state.firewall import Rule
 from gpunode.state.rental import Rental
 from gpunode.state.resources.base import DYNAMIC, NODE
+from gpunode.state.resources.choice import (
+    ChoiceClaimProperties,
+    ChoiceProperties,
+    CloudClaim,
+    loose_claims,
+)
 from gpunode.state.resources.fleet import NodeOutputs
 from gpunode.state.resources.host import SshdInputs
 from gpunode.state.resources.machine import ClaimInputs, FirewallInputs, OpenPortInputs, rental_of
@@ -43,6 +49,16 @@ class PastNode:
     open_ports: dict[str, list[Rule]] = field(default_factory=dict)
     router_from: list[str] = field(default_factory=list)  # as its cloud's firewall admits it
     facts: HostSummary | None = None
+    token: str = ""
+    host_key: str = ""
+    volume_ids: dict[str, str] = field(default_factory=dict)  # by provider
+    has_machine_resource: bool = False
+    choice_claim: ChoiceClaimProperties | None = None
+    choice: ChoiceProperties | None = None
+
+    @property
+    def loose_claims(self) -> list[CloudClaim]:
+        return loose_claims(self.choice_claim, self.choice, self.rental)
 
     @property
     def step_names(self) -> list[str]:
@@ -77,12 +93,17 @@ class PastNode:
             own = cast(NodeOutputs, outputs)
             self.group, self.first_name = own.get("group", ""), own.get("first_name") or ""
         elif kind in ("Claim", "Machine"):  # the Machine comes later, and says more
-            self.rental = rental_of(cast(ClaimInputs, inputs))
-            self.group = self.group or self.rental.group
-            self.first_name = self.rental.first_name
-            self.account, self.instance = outputs.get("account", ""), outputs.get("instance", "")
-            self.route, self.address = outputs.get("route", ""), outputs.get("address", "")
-            self.prices = properties.unpack(outputs.get("prices"))
+            self._take_rental(rental_of(cast(ClaimInputs, inputs)), outputs, kind == "Machine")
+        elif kind == "ChoiceClaim":
+            self.choice_claim = properties.unpack(outputs)
+            self.token = outputs["token"]
+            for claim in self.choice_claim["claims"] if self.choice_claim else ():
+                self.group = self.group or claim["rental"]["group"]
+                self.first_name = claim["rental"].get("made_as") or claim["rental"]["node"]
+        elif kind == "Volume" and outputs.get("disk"):
+            self.volume_ids[outputs["provider"]] = outputs["disk"]
+        elif kind == "Choice":
+            self.choice = properties.unpack(outputs)
         elif kind == "OpenPort":
             port = cast(OpenPortInputs, inputs)
             rules = (Rule(*fields) for fields in port["rules"])
@@ -97,6 +118,16 @@ class PastNode:
         elif kind == "Step":
             self._take_step(cast(ShownStep, inputs), has_run=bool(outputs.get("result")))
             self.is_pending |= is_pending(cast(StepProperties, outputs))
+
+    def _take_rental(self, rental: Rental, outputs: Json, is_machine: bool) -> None:
+        if self.rental and rental.choice_round < self.rental.choice_round:
+            return  # an `up` has moved the node, and failed before it deleted this
+        self.rental, self.has_machine_resource = rental, is_machine
+        self.group, self.first_name = self.group or rental.group, rental.first_name
+        self.account, self.instance = outputs.get("account", ""), outputs.get("instance", "")
+        self.route, self.address = outputs.get("route", ""), outputs.get("address", "")
+        self.token, self.host_key = outputs.get("token", ""), outputs.get("host_key", "")
+        self.prices = properties.unpack(outputs.get("prices"))
 
     def _take_step(self, step: ShownStep, has_run: bool) -> None:
         if not (instance := machine_of(step).instance):

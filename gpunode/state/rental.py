@@ -111,6 +111,8 @@ class Rental(BaseModel):
     pool_prices: dict[str, float] = {}  # what each machine of a pool bills when it runs, by its id
     billing_providers: list[str] = []  # all of the stack's
     billing_places: dict[str, list[Place]] = {}  # of each of those
+    spare_places: dict[str, list[Place]] = {}  # of the entries of lists, which need not answer
+    choice_round: int = 0  # the last in which a Choice has acted for the node
     boot_seconds: float
     ssh_seconds: float
 

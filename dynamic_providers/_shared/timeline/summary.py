@@ -1,6 +1,5 @@
 """Finds the critical path of an `up`, and puts it into one line."""
 
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Collection, Sequence
 
@@ -58,7 +57,7 @@ async def _tell(steps_ended: Awaitable[object], start: float, rented: Collection
         pulumi.info(text)
 
 
-def tell_at_the_end(steps_ended: Awaitable[object], rented: Collection[str]) -> None:
+def tell_at_the_end(steps_ended: Awaitable[object], start: float, rented: Collection[str]) -> None:
     if not pulumi.runtime.is_dry_run():
         # The program waits for every Output.
-        pulumi.Output.all(_tell(steps_ended, time.time(), rented))
+        pulumi.Output.all(_tell(steps_ended, start, rented))

@@ -71,6 +71,9 @@ def _headlines(review: Review) -> Iterator[str]:
     if review.prices:
         before, after = map(sum, zip(*review.prices.values(), strict=True))
         yield f"The stack costs **{dollars(after)} an hour** ({_change(before, after)})."
+        if review.surcharge:
+            most = dollars(after + review.surcharge)
+            yield f"If each new node gets its dearest entry, it costs **{most} an hour**."
     if review.at_min:
         afterwards = {group: after for group, (_, after) in review.prices.items()}
         least = dollars(sum((afterwards | review.at_min).values()))
@@ -98,6 +101,9 @@ def _parts(stack: str, review: Review) -> Iterator[str]:
         yield _prices(review)
     if review.warnings:
         yield f"### Warnings\n\n{_block(review.warnings)}"
+    if review.choices:
+        lines = [f"{group}: {line}" for group, its in review.choices.items() for line in its]
+        yield f"### Alternatives\n\n{_block(lines)}"
     alike: dict[tuple[Effect, ...], list[str]] = {}
     for name, effects in review.nodes.items():
         alike.setdefault(tuple(effects), []).append(name)

@@ -21,7 +21,7 @@ from gpunode.state.parking import event_of
 from gpunode.state.resources.condition import MachineCondition
 from gpunode.state.resources.machine import MachineInputs, rental_of
 
-_UNTOLD = ("account", "park", "place", "shape", "token", "waits", *others.UNCOMPARED)
+_UNTOLD = ("account", "park", "place", "round", "shape", "token", "waits", *others.UNCOMPARED)
 
 
 def _written(machine: MachineInputs) -> Values:

@@ -16,6 +16,8 @@ UNCOMPARED = ("condition", "context", "lifecycle", "title")
 # These only keep the stack's books, and what their changes mean is said elsewhere.
 _SILENT = {
     "Addresses",
+    "Choice",
+    "ChoiceClaim",
     "Claim",
     "Disks",
     "Ledger",

@@ -26,6 +26,8 @@ class Review:
     prices: dict[str, tuple[float, float]] = field(default_factory=dict)  # now, and afterwards
     at_min: dict[str, float] = field(default_factory=dict)  # of the pools, afterwards
     unpriced: list[str] = field(default_factory=list)
+    choices: dict[str, list[str]] = field(default_factory=dict)  # of the groups with a list
+    surcharge: float = 0  # what the dearest entries would add to the price
     unseen: list[str] = field(default_factory=list)  # nodes to which there is no login
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -111,5 +113,8 @@ def summarize(preview: Preview, judge: Judge) -> Review:
             is_a_pool = group in pools and group in review.at_min
             now = before[group] if is_a_pool else _price_now(preview, group)
             review.prices[group] = (now, after.get(group, 0))
-        review.unpriced += price.new["context"]["unknown"] if price.new else []
+        if price.new:
+            review.unpriced += price.new["context"]["unknown"]
+            review.choices |= price.new["context"].get("choices", {})
+            review.surcharge += price.new["context"].get("surcharge", 0)
     return review

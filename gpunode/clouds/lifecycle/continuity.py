@@ -49,7 +49,7 @@ def _edited_keys(before: Rental, rental: Rental) -> set[str]:
     }
 
 
-def _unmet_keys(old: PastNode, before: Rental, rental: Rental, connect: Connect) -> set[str]:
+def unmet_keys(old: PastNode, before: Rental, rental: Rental, connect: Connect) -> set[str]:
     """Returns the edited keys that the machine fails: all, if its cloud cannot be asked."""
     keys = _edited_keys(before, rental)
     if not keys - {"provider", "volume"}:
@@ -69,7 +69,7 @@ def _unmet_keys(old: PastNode, before: Rental, rental: Rental, connect: Connect)
         return keys
 
 
-def _state_of(old: PastNode, connect: Connect) -> Literal["running", "parked", "gone", "unknown"]:
+def state_of(old: PastNode, connect: Connect) -> Literal["running", "parked", "gone", "unknown"]:
     """Asks the cloud about a node's machine."""
     assert old.rental
     with contextlib.suppress(CloudError):
@@ -89,13 +89,28 @@ def _may_hold_data(old: PastNode) -> bool:
     return old.instance in old.used
 
 
-def _would_lose(old: PastNode, keys: set[str], connect: Connect) -> set[str]:
+def has_lasting_disk(old: PastNode, connect: Connect) -> bool:
+    """Says whether the node has data on a disk of its own that has outlived its machine."""
+    assert old.rental
+    if not old.used:
+        return False
+    with contextlib.suppress(CloudError):
+        cloud = connect(old.rental.provider, old.rental.place)
+        return bool(cloud.lasting_disk(old.rental, old.token))
+    return True
+
+
+def would_lose(old: PastNode, keys: set[str], connect: Connect) -> set[str]:
     """Returns those of the changed keys that would delete a disk with data."""
-    if not (old.rental and keys and _may_hold_data(old)):
+    if not (old.rental and keys and old.used):
         return set()
     if boot := old.rental.boot_volume:
         return set() if boot.keep else keys & old.rental.machine.BOOT_VOLUME_KEYS
-    return set() if _state_of(old, connect) == "gone" else keys
+    if _may_hold_data(old) and state_of(old, connect) != "gone":
+        return keys
+    # Such a disk goes with the node's Claim, which only another cloud or place replaces.
+    moving = keys & {"provider", *old.rental.machine.PLACE}
+    return moving if moving and has_lasting_disk(old, connect) else set()
 
 
 def _needs_a_full_resume(old: PastNode, rental: Rental) -> bool:
@@ -112,8 +127,8 @@ def _continued(node: NodePlan, connect: Connect, problems: Problems) -> NodePlan
     old, rental = node.past, node.rental
     if not (old and (before := old.rental)):
         return node
-    keys = _unmet_keys(old, before, rental, connect) if rental else {"provider"}
-    if not (rental and rental.is_disposable) and (lost := _would_lose(old, keys, connect)):
+    keys = unmet_keys(old, before, rental, connect) if rental else {"provider"}
+    if not (rental and rental.is_disposable) and (lost := would_lose(old, keys, connect)):
         losses.refuse_loss(node, old, lost, problems)
     if not rental:
         return node
@@ -130,7 +145,7 @@ def _continued(node: NodePlan, connect: Connect, problems: Problems) -> NodePlan
     if not (
         rental.parking.intent.may_rent or rental.parking.is_wanted
     ):  # `resume` names other nodes
-        state = _state_of(old, connect)
+        state = state_of(old, connect)
         if state == "running":
             intent = dataclasses.replace(rental.parking.intent, may_rent=True)
             found["parking"] = rental.parking.with_intent(intent)
@@ -146,10 +161,19 @@ def _continued(node: NodePlan, connect: Connect, problems: Problems) -> NodePlan
 def continued(plan: FleetPlan, connect: Connect) -> FleetPlan:
     """Returns the plan with what it keeps of the running machines, or refuses an unasked loss."""
     problems = Problems()
-    nodes = [_continued(node, connect, problems) for node in plan.nodes]
+
+    def any_entry(node: NodePlan) -> NodePlan:
+        return _continued(node, connect, Problems())  # its list was judged as a whole
+
+    nodes = [
+        node.with_each_entry(any_entry)
+        if node.round and node.round.candidates
+        else _continued(node, connect, problems)
+        for node in plan.nodes
+    ]
     for old in losses.leaving_nodes(nodes, plan.past):
         volume = old.rental and old.rental.volume
-        if (volume and not volume.keep and old.used) or _would_lose(old, {"provider"}, connect):
+        if (volume and not volume.keep and old.used) or would_lose(old, {"provider"}, connect):
             losses.refuse_unasked_removal(old, nodes, plan.past, problems)
     problems.raise_if_any()
     return dataclasses.replace(plan, nodes=nodes)

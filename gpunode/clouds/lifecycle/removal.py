@@ -4,7 +4,7 @@ import contextlib
 
 from gpunode.clouds import pace
 from gpunode.clouds.base import Cloud, Instance, Report
-from gpunode.clouds.capabilities import price_of
+from gpunode.clouds.capabilities import SupportsVolumes, price_of
 from gpunode.clouds.errors import CloudError, Gone, Retryable
 from gpunode.state.rental import dollars
 
@@ -53,10 +53,13 @@ def still_billing(cloud: Cloud, token: str) -> str:
     """Says what is left of a node and what that bills, as the last sentence of an error."""
     try:
         left = {i.id: price_of(cloud, i) for i in cloud.carrying(token)}
+        disks = cloud.disks() if isinstance(cloud, SupportsVolumes) and not left else []
     except CloudError:
         return "A machine may be left billing; see gpunode audit."
     if not left:
-        return "No machine is left."
+        own = (f"{d.name} bills {dollars(d.usd_per_hour)}" for d in disks if d.token == token)
+        rest = "".join(f" The volume {text} an hour until pulumi destroy." for text in own)
+        return f"No machine is left.{rest}"
     price = f" and bills {dollars(sum(left.values()))} an hour" if any(left.values()) else ""
     price = price or ("" if cloud.tells_prices else " and may bill")
     return (

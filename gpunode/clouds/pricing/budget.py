@@ -1,17 +1,22 @@
 """Picks an offer within the price caps."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 
 from gpunode.clouds import Connect
 from gpunode.clouds.base import Offer
 from gpunode.clouds.capabilities import price_of
-from gpunode.clouds.errors import InvalidRequest, NoStock
+from gpunode.clouds.errors import CloudError, InvalidRequest, NoStock
 from gpunode.state.rental import Order, Rental, dollars, same_stack
 
 _SLACK = 1e-9
 _lock = threading.Lock()
 _promised: dict[str, float] = {}  # by token: what this process rents, and lists may not show yet
+
+
+class TooDear(InvalidRequest):
+    """A price cap rules out all that is in stock."""
 
 
 def within_cap(offers: Sequence[Offer], rental: Rental) -> list[Offer]:
@@ -20,7 +25,7 @@ def within_cap(offers: Sequence[Offer], rental: Rental) -> list[Offer]:
     if affordable := [offer for offer in offers if offer.usd_per_hour <= rental.cap + _SLACK]:
         return affordable
     cheapest = min(offers, key=lambda offer: offer.usd_per_hour)
-    raise InvalidRequest(
+    raise TooDear(
         f"the cheapest offer, {cheapest.text}, costs {dollars(cheapest.usd_per_hour)} an hour; "
         f"raise the machine's max_usd_per_hour of {dollars(rental.cap)}"
     )
@@ -28,7 +33,7 @@ def within_cap(offers: Sequence[Offer], rental: Rental) -> list[Offer]:
 
 def expect_within_stack_cap(total: float, cap: float | None) -> None:
     if cap and total > cap + _SLACK:
-        raise InvalidRequest(
+        raise TooDear(
             f"the stack would cost {dollars(total)} an hour; raise gpunode:max_usd_per_hour of "
             f"{dollars(cap)}, or remove other nodes first"
         )
@@ -41,8 +46,14 @@ def _billing(order: Order, connect: Connect) -> dict[str, float]:
     """
     prices: dict[str, float] = {}
     places = order.billing_places
-    for cloud in {connect(p, at) for p in order.billing_providers for at in places.get(p, [{}])}:
-        for instance in cloud.instances():
+    clouds = {connect(p, at) for p in order.billing_providers for at in places.get(p, [{}])}
+    listed = {cloud: cloud.instances() for cloud in clouds}
+    for provider, place in ((p, at) for p, its in order.spare_places.items() for at in its):
+        with contextlib.suppress(CloudError):  # no node is known to be there
+            if (cloud := connect(provider, place)) not in listed:
+                listed[cloud] = cloud.instances()
+    for cloud, instances in listed.items():
+        for instance in instances:
             if instance.mark and same_stack(token := instance.mark.token, order.token):
                 price = max(price_of(cloud, instance), order.pool_prices.get(instance.id, 0))
                 prices[token] = prices.get(token, 0) + price

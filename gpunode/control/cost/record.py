@@ -76,6 +76,7 @@ class Life(BaseModel):
     place: Place = {}
     account: str = ""
     volumes: list[str] = []  # their names
+    token: str = ""  # which a volume carries that goes with the node
     charge: Charge | None = None  # from the day on which it stopped unseen
 
     def merged(self, other: "Life") -> "Life":

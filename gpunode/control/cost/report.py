@@ -12,6 +12,7 @@ from gpunode.control.cost.record import OWN_HOST, Account, Life, Sum
 from gpunode.control.cost.witnesses import Witnesses, stack_file_keys
 from gpunode.control.state import Node, State
 from gpunode.plan.drafts import natural_order
+from gpunode.spec.providers import registry
 from gpunode.state.machine_id import MachineId
 
 
@@ -173,14 +174,15 @@ class _Reporter:
             with self.witnesses.asking(f"{life.provider}'s list of volumes"):
                 disks = capabilities.SupportsVolumes.of(self.witnesses.cloud(life)).disks()
                 self._disks[key] = [disk for disk in disks if not disk.attached_to]
-        return [disk for disk in self._disks[key] if disk.name in life.volumes]
+        disks = self._disks[key]
+        return [d for d in disks if d.name in life.volumes or (d.token and d.token == life.token)]
 
     def volumes(self) -> list[VolumeRow]:
         """Lists the volumes that have outlived their machines, with their cost since then."""
         found: dict[tuple[str, str], VolumeRow] = {}
         lives = [(a, life) for a in self.record.nodes.values() for life in a.lives.values()]
         for account, life in sorted(lives, key=lambda both: both[1].seen):
-            for disk in self._loose_disks(life) if life.volumes and life.bills else ():
+            for disk in self._loose_disks(life) if _may_leave_a_disk(life) else ():
                 hours = max(self.now - max(life.end or self.now, self.since), 0) / HOUR
                 found[life.provider, disk.id] = {
                     "volume": disk.name,
@@ -192,6 +194,11 @@ class _Reporter:
                     "usd": round(disk.usd_per_hour * hours, 6) if disk.usd_per_hour else None,
                 }
         return list(found.values())
+
+
+def _may_leave_a_disk(life: Life) -> bool:
+    """A cloud whose machines keep only one folder puts that on a volume, written or not."""
+    return life.bills and bool(life.volumes or registry.spec_of(life.provider).LASTING_FOLDER)
 
 
 def _site(life: Life) -> str:

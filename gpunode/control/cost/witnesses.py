@@ -35,7 +35,7 @@ from gpunode.state.login import Connection
 from gpunode.state.machine_id import MachineId
 from gpunode.state.parking import Policy
 from gpunode.state.rental import Order, Rental
-from gpunode.state.resources.machine import MachineProperties, rental_of
+from gpunode.state.resources.machine import ClaimProperties, MachineProperties, rental_of
 
 _LIST_AGE = 1  # seconds; the nodes of one look share a cloud's list
 _ROUTER_SECONDS = 20
@@ -47,9 +47,11 @@ def stack_file_keys(state: State) -> Configured:
     return lambda name: look_up(values(), name)
 
 
-def life_of(rental: Rental, account: str, prices: Prices | None, start: float) -> Life:
+def life_of(
+    props: ClaimProperties | MachineProperties, prices: Prices | None, start: float
+) -> Life:
     """Describes a rented machine that is there at this moment."""
-    now = time.time()
+    now, rental = time.time(), rental_of(props)
     return Life(
         start=min(start, now),
         seen=now,
@@ -58,7 +60,8 @@ def life_of(rental: Rental, account: str, prices: Prices | None, start: float) -
         policy=rental.parking.policy,
         provider=rental.provider,
         place=rental.place,
-        account=account,
+        account=props["account"],
+        token=props["token"],
         volumes=[volume.name for volume in (rental.volume, rental.boot_volume) if volume],
     )
 
@@ -159,12 +162,21 @@ class Witnesses:
         with self.asking(f"the watchdog of {account.name}"):
             account.add(spending.until(pool.client(login, retry=False).intervals(), time.time()))
 
+    def _loose_claim(self, node: Node, age: float) -> ClaimProperties | None:
+        """Finds the cloud on which an `up` that was cut short has left the node a machine."""
+        for claim in node.loose_claims:
+            with self.asking(f"the cloud of {node.name}"):
+                cloud = self.cloud(life_of(claim, None, time.time()))
+                if any(one.id != node.instance for one in cloud.carrying(claim["token"], age)):
+                    return claim
+        return None
+
     def ask_about(self, node: Node, age: float = 0) -> None:
         """Looks at one node. Its cloud's list may be `age` seconds old."""
-        if props := node.machine or node.claim:
+        if props := self._loose_claim(node, age) or node.machine or node.claim:
             rental = rental_of(props)
             account = self.record.account(rental.first_name, node.name, node.group)
-            known = life_of(rental, props["account"], None, time.time())
+            known = life_of(props, None, time.time())
             known.policy = _limits_in_force(node, account) or known.policy
             self._assume_stored(node, account, known)
             with self.asking(f"the cloud of {node.name}"):

@@ -87,12 +87,14 @@ def _check_power(draft: Draft, stack: Stack, problems: Problems) -> None:
             f"a router on a node cannot start a machine on {machine.provider}; remove "
             "gpunode:router.runs_on and run gpunode router, or remove scale",
         )
-    elif machine.NODE_KEY.scope == "account" and machine.provider not in stack.router.account_keys:
+    elif machine.provider not in stack.router.account_keys and (
+        machine.NODE_KEY.scope == "account" or not machine.NODE_KEY.can_start
+    ):
         problems.add(
             ["router", "account_keys"],
-            f"lacks {machine.provider}, which has only keys to the whole account; add it to put "
-            f"that key on the router's node, so that it can wake {draft.group_name}, or remove "
-            "runs_on and run gpunode router",
+            f"lacks {machine.provider}, where only the key to the whole account starts a machine; "
+            f"add it to put that key on the router's node, so that it can wake {draft.group_name}, "
+            "or remove runs_on and run gpunode router",
         )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -66,30 +67,41 @@ def _line(path: KeyPath, text: str) -> str:
     return _without_credentials(f"{prefix}{''.join(parts).removeprefix('.')}: {text}")
 
 
+class Finding(NamedTuple):
+    path: tuple[str | int, ...]
+    text: str
+    is_error: bool
+
+
 class Problems:
-    def __init__(self) -> None:
-        # Ordered sets: a group's problem is met once for each of its nodes.
-        self._errors: dict[str, None] = {}
-        self._warnings: dict[str, None] = {}
+    def __init__(self, has_errors: bool = False) -> None:
+        """`has_errors` says that some have been found before, and are reported elsewhere."""
+        # An ordered set: a group's problem is met once for each of its nodes.
+        self.findings: dict[Finding, None] = {}
+        self.has_errors = has_errors
+
+    def _lines(self, are_errors: bool) -> list[str]:
+        lines = (_line(f.path, f.text) for f in self.findings if f.is_error == are_errors)
+        return list(dict.fromkeys(lines))
 
     @property
     def warnings(self) -> list[str]:
-        return list(self._warnings)
+        return self._lines(are_errors=False)
 
-    @property
-    def has_errors(self) -> bool:
-        return bool(self._errors)
+    def take(self, finding: Finding) -> None:
+        self.findings[finding] = None
+        self.has_errors |= finding.is_error
 
     def add(self, path: KeyPath, text: str) -> None:
-        self._errors[_line(path, text)] = None
+        self.take(Finding(tuple(path), text, is_error=True))
 
     def warn(self, path: KeyPath, text: str) -> None:
-        self._warnings[_line(path, text)] = None
+        self.take(Finding(tuple(path), text, is_error=False))
 
     def add_all(self, error: ValidationError) -> None:
         for details in error.errors():
             self.add(details["loc"], _describe(details))
 
     def raise_if_any(self) -> None:
-        if self._errors:
-            raise SpecError(list(self._errors))
+        if lines := self._lines(are_errors=True):
+            raise SpecError(lines)

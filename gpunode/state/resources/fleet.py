@@ -53,6 +53,9 @@ class PriceContext(Context):
     at_min: NotRequired[dict[str, float] | None]  # what each pool bills at its `min`
     # What groups bill now, if that is not what the last `up` left.
     present: NotRequired[dict[str, float] | None]
+    # Only in a preview: what it says of each `machine` list, and what the dearest case adds.
+    choices: NotRequired[dict[str, list[str]]]
+    surcharge: NotRequired[float]
 
 
 class PriceInputs(Inputs):

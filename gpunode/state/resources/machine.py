@@ -70,6 +70,7 @@ class MachineInputs(Inputs, InCloud, MachineParts, Flags):
     private_key: str
     condition: str
     waits: NotRequired[bool | None]  # for `gpunode resume`, once it has destroyed itself
+    round: NotRequired[int | None]  # its Choice's, which may have rented another machine
     context: MachineContext
 
 
