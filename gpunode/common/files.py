@@ -56,7 +56,9 @@ def stamp(path: Path) -> list[int] | None:
 
 def give(file: int | Path, owner: tuple[int, int], mode: int) -> int:
     """Sets the owner as far as this user may, and returns the mode that is safe with the result."""
-    is_root = os.geteuid() == 0
+    is_root, status = os.geteuid() == 0, os.stat(file)
+    if (status.st_uid, status.st_gid) == owner:  # some volumes refuse even this chown
+        return mode
     try:
         os.chown(file, owner[0] if is_root else -1, owner[1])
     except PermissionError:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpunode.common.host import LayoutKind, LayoutRecord
+from gpunode.node.lasting import mount
 
 ENGINE_USER = "gpunode"
 
@@ -24,7 +25,8 @@ class Layout:
         if privileged:
             has_systemd = Path("/run/systemd/system").is_dir()
             kind: LayoutKind = "systemd" if has_systemd else "container"
-            return cls(kind, Path("/opt/gpunode"), Path("/var/lib/gpunode/models"))
+            data = lasting.path if (lasting := mount.find()) else Path("/var/lib/gpunode")
+            return cls(kind, Path("/opt/gpunode"), data / "models")
         # The machines of a cluster often share their home folders.
         folder = Path.home() / ".gpunode"
         return cls("user", folder / f"on-{socket.gethostname()}", folder / "models")
@@ -90,10 +92,6 @@ class Layout:
     def engine_account(self) -> pwd.struct_passwd | None:
         """Returns the account that services run as, or None if that is the current one."""
         return pwd.getpwnam(ENGINE_USER) if self.privileged else None
-
-    def give_to_engine(self, path: Path) -> None:
-        if account := self.engine_account():
-            os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)
 
 
 def login_account() -> pwd.struct_passwd:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from gpunode.plan import gpu_needs
+from gpunode.plan import gpu_needs, wiped_disk
 from gpunode.plan.drafts import Draft
 from gpunode.plan.environment import Environment
 from gpunode.plan.nodes import BASE, EndpointPlan, NodePlan, waiting_for
@@ -155,6 +155,7 @@ def plan_node(draft: Draft, stack: Stack, environment: Environment, problems: Pr
         for engine in engines
     ]
     parking = plan_parking(draft, environment, problems)
+    wiped_disk.check(draft, parking, problems)
     if rental := plan_rental(draft, needs, parking, stack, environment, problems):
         rental = rental.model_copy(update={"opened": access.cloud_rules(draft, stack)})
     login = _login(draft, stack, problems)

@@ -71,6 +71,11 @@ def _try(address: str, order: Order) -> str:
         status, lines = link.run("sh", "echo ready\n")
         if status or "ready" not in lines:
             raise Unreachable(f"{address} runs no command ({' '.join(lines)[:200]})")
+        if script := order.machine.FIRST_LOGIN_SCRIPT:
+            status, lines = link.run("sudo -n sh", script)
+            if status:
+                said = " ".join(lines)[:200]
+                raise BootFailed(f"what its image leaves open could not be closed ({said})")
         if link.host_keys[-1] == planted_key(order).public:
             link.run("sudo -n sh", _replacement(order))
         return link.host_keys[-1]

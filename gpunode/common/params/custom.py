@@ -37,6 +37,13 @@ class CustomParams(TypedDict, total=False):
 
 class CustomContext(Context, total=False):
     upload_from: str  # on the operator's machine
+    # These are set where each stop undoes the step's work.
+    is_wiped: bool
+    follows_an_engine: bool
+
+
+class CustomMemory(TypedDict, total=False):
+    disk: str  # that it last ran on, where each stop wipes that
 
 
 class CustomSecrets(Secrets, total=False):

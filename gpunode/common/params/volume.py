@@ -9,7 +9,7 @@ from gpunode.common.params.step import Context
 
 class VolumeParams(TypedDict, total=False):
     models_dir: str
-    device: str  # late: a path, or a pattern for one
+    device: str  # late: a path in /dev, a pattern for one, or a folder that the cloud mounts
     size_gb: int | None  # late: set if the file system is to grow with the volume
 
 

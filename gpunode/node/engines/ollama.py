@@ -74,7 +74,7 @@ class Ollama(Engine):
         for folder in (store.blobs, store.manifests, self.compile_cache):
             if not folder.exists():
                 folder.mkdir()
-                self.job.layout.give_to_engine(folder)
+                ownership.give_to_engine(self.job.layout, folder)
         missing = list({source_id(m): m for m in self.models if not self.has(m)}.values())
         # Files come first: they need no engine, which may still be installing.
         fetched = list(map(self._fetch, missing))

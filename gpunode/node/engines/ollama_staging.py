@@ -23,7 +23,7 @@ from gpunode.common.step_errors import StepError, Stopped
 from gpunode.node.engines.ollama_store import Store
 from gpunode.node.job.context import TAIL_LINES, Job, kill_group, switch_to
 from gpunode.node.serving import loopback
-from gpunode.node.system import processes
+from gpunode.node.system import ownership, processes
 from gpunode.node.system.explain import first_fatal
 
 # Without NOPRUNE a starting server deletes unfinished downloads and models not yet published.
@@ -71,7 +71,7 @@ class Staging:
         """Puts verified files into the store. A link spares the copy that an upload would make."""
         for file, digest in digests.items():
             if not (blob := self._store.blob(f"sha256:{digest}")).exists():
-                self._job.layout.give_to_engine(folder / file)
+                ownership.give_to_engine(self._job.layout, folder / file)
                 os.link(folder / file, blob)
 
     def import_files(self, name: str, folder: Path, digests: dict[str, str]) -> str:
@@ -103,7 +103,7 @@ class Staging:
         passing = [self._store.blob(digest)]
         with files.replacing(passing[0], 0o644) as written:
             written.write(stub)
-        self._job.layout.give_to_engine(passing[0])  # Ollama sets its time
+        ownership.give_to_engine(self._job.layout, passing[0])  # Ollama sets its time
         try:
             base = json.loads(self._create(name, {"files": {**blobs, main: digest}}))
             passing.append(self._store.blob(base["config"]["digest"]))
@@ -161,7 +161,7 @@ def staging(job: Job, binary: Path, live: Store) -> Iterator[Staging]:
     files.remove(store.folder)
     store.folder.mkdir()
     store.blobs.symlink_to(live.blobs)
-    layout.give_to_engine(store.folder)
+    ownership.give_to_engine(layout, store.folder)
     env = {
         **os.environ,
         **SETTINGS,

@@ -19,6 +19,7 @@ from gpunode.common import files
 from gpunode.common.params.volume import VolumeContext, VolumeParams
 from gpunode.node.job.context import Job
 from gpunode.node.job.records import StepFiles
+from gpunode.node.lasting import mount
 from gpunode.node.system import nvidia_smi
 
 _FOLDER = ".gpunode-programs"
@@ -38,12 +39,15 @@ def _bytes_in(folders: Iterable[Path]) -> int:
 class Volume:
     """The mounted volume, as one engine sees it."""
 
-    def __init__(self, job: Job, root: Path, context: VolumeContext, engine: str) -> None:
+    def __init__(self, job: Job, root: Path, context: VolumeContext | None, engine: str) -> None:
+        """Without a `context` it is all that outlasts a stop, and so was sized for the engines."""
         self._job, self._root, self._context = job, root, context
         self.programs = root / engine / _FOLDER
 
     @classmethod
     def find(cls, job: Job, engine: str) -> Volume | None:
+        if mount.find():
+            return cls(job, job.layout.default_models, None, engine)
         if not (record := StepFiles(job.layout, "volume").last_success()):
             return None
         root = job.layout.models(cast(VolumeParams, record["params"]).get("models_dir"))
@@ -63,6 +67,8 @@ class Volume:
 
         The volume was sized for the models, so they come first. Of unknown size, they get it all.
         """
+        if self._context is None:
+            return True
         sizes: list[float] | None = self._context.get("models_and_software_gb")
         if not sizes:
             return False

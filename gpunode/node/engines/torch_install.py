@@ -13,6 +13,7 @@ from gpunode.common.step_errors import StepError
 from gpunode.node.engines.on_volume import PYTHONS
 from gpunode.node.install import environments, tools
 from gpunode.node.job.context import Job, output_of
+from gpunode.node.lasting import mount
 from gpunode.node.system import docker, locks, packages
 
 _IMAGE = "image.json"
@@ -99,11 +100,12 @@ def _cache(job: Job) -> Path:
 
 def _with_uv(job: Job, package: str, others: list[str], folder: Path) -> None:
     uv, python = tools.uv(job), choose_python(job)
-    # An environment on the volume needs its Python there too.
-    pythons = None if folder.is_relative_to(job.layout.root) else folder.with_name(PYTHONS)
+    # An environment on the volume needs its Python there too, unless others could change it there.
+    is_away = not folder.is_relative_to(job.layout.root)
+    pythons = folder.with_name(PYTHONS) if is_away and not mount.is_open_at(folder) else None
     # On one disk, files are linked from the cache, so that two engines share them.
     env = environments.variables(job, python, pythons) | {"UV_CACHE_DIR": str(_cache(job))}
-    env |= {"UV_LINK_MODE": "copy"} if pythons else {}
+    env |= {"UV_LINK_MODE": "copy"} if is_away else {}
     with job.exclusively("uv-cache"):
         environments.drop_broken_pythons(job, pythons)
         job.note(f"installing {package}")

@@ -30,6 +30,7 @@ class Entry(Outline, total=False):
     step: str  # the name of the one that answers for it now
     action: str  # for a user's step: a fingerprint of what ran
     acted: bool  # for a user's step: it changed something, so its `remove` is due
+    disk: str  # for a user's step whose work each stop wipes: the one that it ran on
     names: list[str]  # for an agent: those under which its data folder may lie
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import time
 from typing import cast
 
@@ -13,12 +14,14 @@ from gpunode.common.params.limits import counts_use
 from gpunode.common.protocol import LimitsReport
 from gpunode.common.scaling import spending
 from gpunode.common.scaling.spending import Interval
+from gpunode.common.step_errors import StepError
+from gpunode.node.lasting import keeping
 from gpunode.node.layout import Layout
 from gpunode.node.limits.clock import Clock, Settings
 from gpunode.node.limits.ledger import Ledger
 from gpunode.node.system import locks
 
-_COPY_SECONDS = 2
+_COPY_SECONDS, _SAVE_SECONDS = 2, 600
 
 
 class Folder:
@@ -77,7 +80,14 @@ class Folder:
             with contextlib.suppress(OSError):
                 self.ledger.add(unsaved)
         self.ledger.copy_soon().join(_COPY_SECONDS)  # the volume may outlive the machine
+        saving = threading.Thread(target=self._save, daemon=True)  # a volume can hang
+        saving.start()
+        saving.join(_SAVE_SECONDS)
         os.sync()
+
+    def _save(self) -> None:
+        with contextlib.suppress(StepError):  # a full volume must not keep a node billing either
+            keeping.save(self.layout)
 
     def report(self) -> LimitsReport:
         """Returns what `gpunode status` and `gpunode watch` show. It is empty without limits."""

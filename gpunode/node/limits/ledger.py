@@ -15,6 +15,7 @@ from gpunode.common.params.volume import VolumeParams
 from gpunode.common.scaling import spending
 from gpunode.common.scaling.spending import Interval
 from gpunode.node.job.records import StepFiles
+from gpunode.node.lasting import mount
 from gpunode.node.layout import Layout
 from gpunode.node.limits import intake
 from gpunode.node.system import locks
@@ -76,7 +77,8 @@ class Ledger:
             if record := StepFiles(self._layout, "volume").last_success():
                 folder = self._layout.models(cast(VolumeParams, record["params"]).get("models_dir"))
                 copy = folder / f".gpunode-{self._name}"
-                if os.path.ismount(folder) and (whole := self.add(_read(copy))):
+                is_mounted = os.path.ismount(folder) or mount.find()
+                if is_mounted and (whole := self.add(_read(copy))):
                     _write(copy, whole)
 
     def copy_soon(self) -> threading.Thread:

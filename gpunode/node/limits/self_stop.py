@@ -17,7 +17,7 @@ from typing import Literal, cast
 
 from gpunode.common import Json, files
 from gpunode.common.node_key import Call, Key
-from gpunode.common.step_errors import StepError
+from gpunode.common.step_errors import StepError, Stopped
 
 SAVED_KEY = Path("/root/.gpunode-instance-key")  # by the container's start script
 
@@ -55,6 +55,24 @@ def _trust(key: Key) -> ssl.SSLContext:
     return context
 
 
+def _is_a_refusal(body: Json) -> bool:
+    """Some clouds also refuse under HTTP 200. GraphQL does so with `errors`."""
+    return body.get("success") is False or body.get("status") is False or bool(body.get("errors"))
+
+
+def _reason(body: Json) -> str:
+    errors = body.get("errors")
+    for place in (
+        body,
+        body.get("error"),
+        errors[0] if errors and isinstance(errors, list) else {},
+    ):
+        for name in ("msg", "message", "detail") if isinstance(place, dict) else ():
+            if place.get(name):
+                return str(place[name])
+    return ""
+
+
 def _send(key: Key, call: Call, headers: dict[str, str]) -> Message:
     data = None if call.get("body") is None else json.dumps(call["body"]).encode()
     request = urllib.request.Request(call["url"], data, method=call["method"])
@@ -73,14 +91,14 @@ def _send(key: Key, call: Call, headers: dict[str, str]) -> Message:
     body: Json = {}
     with contextlib.suppress(ValueError, TypeError):
         body = dict(json.loads(text))
-    # Two of the clouds also refuse under HTTP 200.
-    if status < 300 and body.get("success") is not False and body.get("status") is not False:
+    if status < 300 and not _is_a_refusal(body):
         return reply.headers  # type: ignore[no-any-return]
-    said = " ".join(str(body.get("msg") or body.get("message") or text).split())
+    said = " ".join((_reason(body) or text).split())
     for value in headers.values():
         said = said.replace(value.split()[-1], "[secret]")
     is_unknown = status == 404 and (call is key.get("login") or body.get("error") == "auth_error")
-    is_the_key = status in (401, 403) or is_unknown
+    # A 403 that is no JSON comes from a proxy in front of the cloud, and may pass.
+    is_the_key = status == 401 or is_unknown or (status == 403 and bool(body or key.get("login")))
     kind = KeyRefused if is_the_key else OutcomeUnknown if status >= 500 else StepError
     raise kind(f"{key['title']} answers HTTP {status}: {said[:200]}")
 
@@ -94,7 +112,19 @@ def send(key: Key, request: Call) -> None:
         if not (token := _send(key, login, {})["X-Subject-Token"]):
             raise StepError(f"{key['title']} gave no token")
         headers = {"X-Auth-Token": token}
-    _send(key, request, headers)
+    try:
+        _send(key, request, headers)
+    except StepError as first:
+        if isinstance(first, Stopped) or "otherwise" not in request:
+            raise
+        try:
+            _send(key, request["otherwise"], headers)
+        except StepError as second:
+            if isinstance(second, Stopped):
+                raise
+            # The first way decides whether the key is any good, since the second may have ended.
+            kind = OutcomeUnknown if isinstance(second, OutcomeUnknown) else type(first)
+            raise kind(f"{first}; then {second}") from None
 
 
 def call(key: Key, name: Literal["probe", "act"]) -> None:

@@ -19,6 +19,7 @@ from gpunode.common.step_errors import StepError
 from gpunode.node import steps
 from gpunode.node.job import runs
 from gpunode.node.job.records import StepFiles
+from gpunode.node.lasting import keeping
 from gpunode.node.layout import Layout
 from gpunode.node.limits import parking, use
 from gpunode.node.limits.folder import Folder
@@ -72,6 +73,7 @@ def _take(layout: Layout, owner: Owner) -> None:
     layout.state.mkdir(parents=True, exist_ok=True, mode=0o700)
     files.write_json(layout.owner_file, owner)
     use.hold(layout)
+    keeping.keep_code(own_code.archive)
 
 
 @_answers(protocol.FACTS)
@@ -215,6 +217,8 @@ def _run(args: protocol.RunArgs, emit: Callable[[protocol.RunEvent], None]) -> p
     outcome = runs.follow(stored, folder, start, emit)
     if action == "remove" and outcome.get("result") is not None:
         files.remove(stored.folder)
+    if outcome.get("result") is not None:  # a step is done only once a stop cannot undo it
+        keeping.save(layout)
     return outcome
 
 

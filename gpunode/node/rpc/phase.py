@@ -22,14 +22,14 @@ def _written(path: Path) -> float:
     return 0
 
 
-def _is_waking(layout: Layout) -> bool:
+def is_loading(layout: Layout) -> bool:
     """Says whether an engine has not answered yet since the boot or the resume."""
     now, manager = time.time(), services.manager(layout)
     woken = max(now - Moment.now().age, _written(parking.woken_file(layout)))
     if not (engines := [name for name in manager.names() if name.startswith("engine.")]):
         return now - woken < _SERVICES_SECONDS
-    is_loading = any(_written(manager.folder(name) / "answered.json") < woken for name in engines)
-    return is_loading and now - woken < _ENGINES_SECONDS
+    is_silent = any(_written(manager.folder(name) / "answered.json") < woken for name in engines)
+    return is_silent and now - woken < _ENGINES_SECONDS
 
 
 def of(layout: Layout) -> NodePhase:
@@ -37,4 +37,4 @@ def of(layout: Layout) -> NodePhase:
     if parking.is_parked(layout):
         return "parked"
     is_scaled = Folder(layout).read_settings().get("is_scaled", False)
-    return "waking" if is_scaled and _is_waking(layout) else "running"
+    return "waking" if is_scaled and is_loading(layout) else "running"

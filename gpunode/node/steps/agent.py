@@ -21,6 +21,7 @@ from gpunode.node.agents.agent_job import AgentJob, place_of
 from gpunode.node.agents.agent_output import Output, log_files
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Finished, Job, strict_shell
+from gpunode.node.lasting import mount
 from gpunode.node.system import accounts, placed_files
 
 _SETTLING_SECONDS = 3  # a program that ends within them has not started
@@ -151,6 +152,8 @@ def _verify(job: AgentJob) -> None:
 def _put_in_place(job: AgentJob, upload: Path | None) -> bool:
     """Writes the program and the files, and verifies them. Returns whether anything changed."""
     wanted, program = _wanted_files(job), Path(place_of(job).program)
+    for path in wanted:
+        mount.expect_private(path)
     owner = accounts.owner(job.layout, _user(job))
     sums = {path: hashlib.sha256(text.encode()).hexdigest() for path, (text, _) in wanted.items()}
     changing = [*wanted, *([program] if upload else [])]

@@ -8,6 +8,7 @@ from gpunode.node import services
 from gpunode.node.access import engine_firewall, entrances, tunnel_keys
 from gpunode.node.access.base_job import BaseJob
 from gpunode.node.job.code import StepCode
+from gpunode.node.lasting import keeping
 from gpunode.node.layout import ENGINE_USER
 from gpunode.node.limits import router_key
 from gpunode.node.limits.folder import Folder
@@ -66,4 +67,8 @@ def remove(job: BaseJob) -> None:
         accounts.remove(job, name)
 
 
-CODE = StepCode(check, apply, remove, is_foundation=True)
+def _unsaved(job: BaseJob) -> list[str]:
+    return keeping.failures()
+
+
+CODE = StepCode(check, apply, remove, warnings=_unsaved, is_foundation=True)

@@ -11,16 +11,23 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpunode.common import files, outlines
-from gpunode.common.params.custom import CustomContext, CustomParams, CustomSecrets, Listing
+from gpunode.common.params.custom import (
+    CustomContext,
+    CustomMemory,
+    CustomParams,
+    CustomSecrets,
+    Listing,
+)
 from gpunode.common.params.step import Nothing
 from gpunode.common.step_errors import StepError
 from gpunode.node.job import handover, inbox
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Finished, Job, strict_shell
+from gpunode.node.lasting import mount
 from gpunode.node.layout import login_account
 from gpunode.node.system import placed_files
 
-CustomJob = Job[CustomParams, CustomContext, CustomSecrets]
+CustomJob = Job[CustomParams, CustomContext, CustomSecrets, CustomMemory]
 
 
 _CHECK_SECONDS = 60
@@ -96,7 +103,7 @@ def _differing(uploads: dict[Path, _File]) -> dict[Path, _File]:
         path: file
         for path, file in uploads.items()
         if files.checksum_if_present(path) != file.sha256
-        or path.stat().st_mode & 0o7777 != file.mode
+        or (path.stat().st_mode & 0o7777 != file.mode and not mount.is_open_at(path))
     }
 
 
@@ -117,8 +124,21 @@ def _changed_files(job: CustomJob) -> list[str]:
     return placed_files.abridged(changed, "are missing or were changed")
 
 
+def _was_wiped(disk: str | None) -> bool:
+    """Takes the disk that the step last ran on, if a stop undoes its work."""
+    return disk not in (None, mount.disk())
+
+
+def can_repeat_alone(job: CustomJob) -> bool:
+    """Says whether a stop has wiped its work, and the node has all that it takes to run again."""
+    has_all = not (job.params.get("secrets") or _changed_files(job))
+    return _was_wiped(job.remembered.get("disk")) and has_all
+
+
 def check(job: CustomJob) -> list[str]:
     drift = _changed_files(job)
+    if _was_wiped(job.remembered.get("disk")) and not _has(job, "check"):
+        drift.append("a stop has wiped its work")
     if _check_fails(job):
         drift.append("its check fails")
     return drift
@@ -140,7 +160,7 @@ def apply(job: CustomJob) -> Nothing:
     has_written = _upload(job)
     if not job.params.get(script):
         has_acted |= has_written
-    elif _must_run(job, action, [entry["action"] for entry in done if entry.get("action")]):
+    elif _must_run(job, action, done):
         status, tail = _execute(job, script)
         if status:
             raise StepError(
@@ -152,16 +172,20 @@ def apply(job: CustomJob) -> Nothing:
     if _check_fails(job):
         raise StepError("its check still fails after it ran; make the two agree")
     entry = handover.entry_for(outlines.of_custom_step(job.params))
+    if job.context.get("is_wiped"):
+        entry["disk"] = job.memory["disk"] = mount.disk()
     handover.settle(job, entry | {"action": action, "acted": has_acted})
     return {}
 
 
-def _must_run(job: CustomJob, action: str, earlier: list[str]) -> bool:
+def _must_run(job: CustomJob, action: str, done: list[handover.Entry]) -> bool:
+    earlier = [entry["action"] for entry in done if entry.get("action")]
     if earlier and action not in earlier:
         return True
     if _has(job, "check"):
         return _check_fails(job)
-    return not earlier or job.context.get("again", False)
+    is_undone = any(_was_wiped(entry.get("disk")) for entry in done)
+    return not earlier or is_undone or job.context.get("again", False)
 
 
 def _write(job: CustomJob, wanted: dict[Path, _File]) -> None:
@@ -183,6 +207,9 @@ def _upload(job: CustomJob) -> bool:
     if not (digest := _digest(job)):
         return False
     differing = _differing(uploads := _uploads(job, inbox.listing(job, digest)))
+    for path, file in differing.items():
+        if not file.mode & 0o044:
+            mount.expect_private(path)
     sums = {path: file.sha256 for path, file in differing.items()}
     inbox.demand(job, sums.values())
     placed_files.make_room(job, sums)
@@ -204,7 +231,9 @@ def remove(job: CustomJob) -> None:
             job.warn(f"{job.name} is not in the stack's state, so its remove lacks its secrets")
         else:
             status, tail = _execute(job, "remove")
-            if status:
+            if status and any(_was_wiped(entry.get("disk")) for entry in done):
+                job.warn(f"the remove of {job.name} failed, but a stop had wiped its work anyway")
+            elif status:
                 raise StepError(
                     f"its remove ended with status {status}; mend it with pulumi up", tail
                 )

@@ -1,4 +1,7 @@
-"""Mounts the data volume where the models go. It is formatted only when blank, and grown."""
+"""Mounts the data volume where the models go. It is formatted only when blank, and grown.
+
+A volume that its cloud mounts itself comes as a folder in place of a device.
+"""
 
 from __future__ import annotations
 
@@ -128,15 +131,63 @@ def _set_line(line: str | None) -> None:
     files.edit(_FSTAB, b"".join(text + b"\n" for text in (*others, *ours)))
 
 
+def _escaped(path: str | Path) -> str:
+    return re.sub(r"[\s\\#]", lambda char: f"\\{ord(char[0]):03o}", str(path), flags=re.ASCII)
+
+
+def _comes_mounted(job: VolumeJob) -> bool:
+    return not job.params["device"].startswith("/dev/")
+
+
+def _lies_inside(job: VolumeJob) -> bool:
+    """Says whether the models go to a folder of a volume that came mounted."""
+    return _comes_mounted(job) and _folder(job).is_relative_to(job.params["device"])
+
+
+def _is_in_place(job: VolumeJob) -> bool:
+    if not _comes_mounted(job):
+        return _is_mounted(_device(job), _folder(job))
+    source, folder = job.params["device"], _folder(job)
+    is_bound = folder.is_dir() and os.path.isdir(source) and folder.samefile(source)
+    return os.path.ismount(source) and (is_bound or _lies_inside(job))
+
+
+def _mount(job: VolumeJob, *source: str) -> None:
+    if _is_in_place(job):
+        return
+    if files.children(folder := _folder(job)):
+        raise StepError(f"the volume would hide what is in {folder}; move that, or set models_dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    job.run(["mount", *source, folder], f"could not mount {source[-1]}")
+
+
+def _bind(job: VolumeJob) -> None:
+    source = job.params["device"]
+    job.progress(f"waiting for {source}")
+    # Until then it is a folder of the machine's own disk.
+    if not processes.wait_until(lambda: os.path.ismount(source), _APPEAR_SECONDS):
+        raise StepError(f"{source} was not mounted; check the volume in the cloud's console")
+    if _lies_inside(job):
+        return
+    _mount(job, "--bind", source)
+    options = f"bind,_netdev,x-systemd.requires-mounts-for={_escaped(source)},{_OPTIONS}"
+    job.memory["line"] = f"{_escaped(source)} {_escaped(_folder(job))} none {options} 0 0"
+    _set_line(job.memory["line"])
+
+
 def check(job: VolumeJob) -> list[str]:
-    if not _is_mounted(_device(job), _folder(job)):
+    if not _is_in_place(job):
         return [f"the volume is not mounted at {_folder(job)}"]
-    if job.remembered["line"].encode() not in _FSTAB.read_bytes().splitlines():
+    line = job.remembered.get("line")
+    if line and line.encode() not in _FSTAB.read_bytes().splitlines():
         return [f"the volume is not in {_FSTAB}"]
     return []
 
 
 def apply(job: VolumeJob) -> Nothing:
+    if _comes_mounted(job):
+        _bind(job)
+        return {}
     pattern, folder, size_gb = job.params["device"], _folder(job), job.params.get("size_gb") or 0
     job.progress(f"waiting for {pattern}")
     if not processes.wait_until(lambda: _device(job), _APPEAR_SECONDS):
@@ -147,24 +198,19 @@ def apply(job: VolumeJob) -> Nothing:
     found = _file_system(job, device)
     if size_gb and found["TYPE"].startswith("ext"):
         _grow_ext(job, device, folder)
-    if not _is_mounted(device, folder):
-        if files.children(folder):
-            raise StepError(
-                f"the volume would hide what is in {folder}; move that, or set models_dir"
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        job.run(["mount", device, folder], f"could not mount {device}")
+    _mount(job, device)
     if size_gb and found["TYPE"] == "xfs":
         _grow_xfs(job, folder)
-    place = re.sub(r"[\s\\#]", lambda char: f"\\{ord(char[0]):03o}", str(folder), flags=re.ASCII)
-    job.memory["line"] = f"UUID={found['UUID']} {place} {found['TYPE']} {_OPTIONS} 0 2"
+    job.memory["line"] = f"UUID={found['UUID']} {_escaped(folder)} {found['TYPE']} {_OPTIONS} 0 2"
     _set_line(job.memory["line"])
     return {}
 
 
 def remove(job: VolumeJob) -> None:
+    if _lies_inside(job):
+        return
     _set_line(None)
-    if _is_mounted(_device(job), _folder(job)):
+    if _is_in_place(job):
         job.run(["umount", "--lazy", _folder(job)], "could not unmount the volume")
 
 

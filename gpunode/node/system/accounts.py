@@ -16,6 +16,7 @@ from gpunode.node.layout import ENGINE_USER, Layout
 
 AGENT, GATEWAY, TUNNEL = "gpunode-agent", "gpunode-gateway", "gpunode-tunnel"
 ROUTER = "gpunode-router"
+ALL = (ENGINE_USER, AGENT, GATEWAY, TUNNEL, ROUTER)
 _GPU_GROUPS = ("video", "render")
 _WITH_GPUS = (ENGINE_USER, AGENT)
 
@@ -42,13 +43,19 @@ def missing_groups(name: str) -> list[str]:
     return [g.gr_name for g in grp.getgrall() if g.gr_name in wanted and name not in g.gr_mem]
 
 
-def ensure(job: Job, name: str) -> None:
+def ensure(job: Job, name: str, ids: tuple[int, int] | None = None) -> None:
+    """Adds the user. With `ids` it gets the numbers of itself and its group back."""
     if not job.layout.privileged or name == "root":
         return
     with job.exclusively("accounts"):
         if not (account := find(name)):
             job.note(f"adding the user {name}")
-            options = ["--system", "--user-group", "--no-create-home", "--home-dir"]
+            numbers = ["--user-group"]
+            if ids:
+                command = ["groupadd", "--system", "--gid", str(ids[1]), name]
+                job.run(command, f"could not add the group {name}")
+                numbers = ["--uid", str(ids[0]), "--gid", name]
+            options = ["--system", *numbers, "--no-create-home", "--home-dir"]
             options += [str(home(job.layout, name)), "--shell", "/usr/sbin/nologin"]
             # No password fits this, yet sshd does not take the account for locked.
             options += ["--password", "*"] if name == TUNNEL else []

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpunode.common import files
+from gpunode.node.job.records import StepFiles
+from gpunode.node.lasting import mount
 from gpunode.node.layout import Layout
 
 FORMAT = 1
@@ -36,6 +39,35 @@ def _walk(folder: Path) -> Iterator[tuple[str, int | None, str, os.stat_result]]
             yield os.path.relpath(os.path.join(parent, name), top), descriptor, name, status
 
 
+def _give(layout: Layout, name: str, parent: int | None) -> None:
+    if not (account := layout.engine_account()):
+        return
+    try:
+        os.chown(name, account.pw_uid, account.pw_gid, dir_fd=parent, follow_symlinks=False)
+    except PermissionError:
+        # A cloud's volume may keep no owners. Anywhere else, others may be using the same files.
+        if not (mount.find() or StepFiles(layout, "volume").last_success()):
+            raise
+        _open_to_all(name, parent)
+
+
+def _open_to_all(name: str, parent: int | None) -> None:
+    # By descriptor, since the engine could put a link in its place.
+    descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        mode = os.fstat(descriptor).st_mode
+        wanted = 0o777 if mode & 0o100 else 0o666
+        if not stat.S_ISLNK(mode) and mode & wanted != wanted:
+            os.chmod(f"/proc/self/fd/{descriptor}", wanted)
+    finally:
+        os.close(descriptor)
+
+
+def give_to_engine(layout: Layout, path: Path) -> None:
+    """Lets the engines' user write a file or a folder that we have made for it."""
+    _give(layout, str(path), None)
+
+
 def lend(layout: Layout, folder: Path) -> None:
     if not (account := layout.engine_account()):
         return
@@ -53,7 +85,7 @@ def lend(layout: Layout, folder: Path) -> None:
     )
     for _, parent, name, status in _walk(folder):
         if status.st_uid != account.pw_uid:
-            os.chown(name, account.pw_uid, account.pw_gid, dir_fd=parent, follow_symlinks=False)
+            _give(layout, name, parent)
 
 
 def give_back(folder: Path, borrower: int) -> None:

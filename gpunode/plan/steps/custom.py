@@ -4,14 +4,14 @@ import graphlib
 
 from gpunode.common.errors import suggestion
 from gpunode.common.params.custom import CustomContext, CustomParams
-from gpunode.plan import uploads
+from gpunode.plan import uploads, wiped_disk
 from gpunode.plan.drafts import Draft
 from gpunode.plan.environment import Environment
 from gpunode.plan.nodes import BASE
 from gpunode.plan.steps import kinds
 from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.loading.problems import KeyPath, Problems
-from gpunode.spec.stack import Stack
+from gpunode.spec.stack import Group, Stack
 from gpunode.spec.steps import MOST_STEPS_IN_ALL, Step
 
 
@@ -56,6 +56,16 @@ def refuse_too_many(drafts: list[Draft], problems: Problems) -> None:
         problems.raise_if_any()
 
 
+def _follows_an_engine(name: str, group: Group, engines: list[str]) -> bool:
+    """Says whether the step waits for an engine to serve, itself or through other steps."""
+    seen, waiting = set(), [name]
+    while waiting:
+        if (other := waiting.pop()) not in seen:
+            seen.add(other)
+            waiting += group.steps[other].after if other in group.steps else ()
+    return any(other.removeprefix("serve.") in engines for other in seen - set(group.steps))
+
+
 def steps(
     draft: Draft, stack: Stack, environment: Environment, problems: Problems
 ) -> list[StepPlan]:
@@ -90,6 +100,9 @@ def steps(
             fix = suggestion(unknown, earlier)
             problems.add([*path, "after"], f"{unknown} is no step or engine on this node; {fix}")
         after = (BASE, *(earlier[other] for other in step.after if other in earlier))
+        if wiped_disk.is_wiped(step, group):
+            context["is_wiped"] = True
+            context["follows_an_engine"] = _follows_an_engine(name, group, engines)
         plans[f"step.{name}"] = kinds.CUSTOM.plan(
             params,
             name,

@@ -79,8 +79,10 @@ class RentedMachine(Section):
     NODE_KEY: ClassVar[NodeKey | None] = None
 
     WIPED_BY_PARKING: ClassVar[str | None] = None  # a folder
-    # The only folder that outlasts a stop. See `gpunode.clouds.containers.wiped_start`.
+    # The only folder that outlasts a stop. See `gpunode.clouds.wiped_disk`.
     LASTING_FOLDER: ClassVar[str | None] = None
+
+    FIRST_LOGIN_SCRIPT: ClassVar[str] = ""  # closes what its images leave open; root runs it
 
     API_KEY: ClassVar[ApiKey | None] = None
     CREDENTIALS_FILE: ClassVar[CredentialsFile | None] = None

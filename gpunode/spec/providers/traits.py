@@ -35,6 +35,7 @@ class NodeKey(NamedTuple):
 
     scope: Literal["own", "account"]  # whether it opens one machine, or the whole account
     description: str  # for a preview
+    can_start: bool = True  # false where only the account's key starts a parked machine
 
 
 class BootVolume(NamedTuple):
