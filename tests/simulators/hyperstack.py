@@ -495,7 +495,10 @@ class Hyperstack(Simulator):
     @route("POST", "/v1/core/virtual-machines")
     def create_vm(self, request):
         self._refuse_creation(body := request.body)
-        key = self._named(self.keypairs, body["key_name"], "Key pair")["public_key"]
+        pair = self._named(self.keypairs, body["key_name"], "Key pair")
+        if pair["environment"]["name"] != body["environment_name"]:
+            raise refusal(404, "not_found", f"Key pair {body['key_name']} does not exist.")
+        key = pair["public_key"]
         planted = yaml.safe_load(body.get("user_data", "{}")).get("ssh_keys")
         egress = [
             _EGRESS | {"ethertype": e, "remote_ip_prefix": "0.0.0.0/0"} for e in ("IPv4", "IPv6")

@@ -207,6 +207,18 @@ def test_each_offers_keys_find_it_again(hyperstack, monkeypatch):
     assert client.offers(node(flavor=None, gpu="L40").rental)[0].id == "n3-L40x1-new"
 
 
+def test_a_key_pair_that_a_try_left_in_another_region_is_replaced(hyperstack):
+    first = node()
+    hyperstack.switch_on("stock_shown_but_refused")
+    with pytest.raises(CloudError, match="Not Enough Stock"):
+        first.up()
+    assert len(hyperstack.keypairs) == 1
+    hyperstack.switch_off("stock_shown_but_refused")
+    node(region="NORWAY-1", stack_token=first.stack_token).up()
+    [pair], [vm] = hyperstack.keypairs.values(), hyperstack.machines()
+    assert pair["environment"]["region"] == vm["environment"]["region"] == "NORWAY-1"
+
+
 def test_a_volume_is_in_reach_only_in_its_region_and_environment(hyperstack):
     node(VOLUME).up()
     client = provider.connect("hyperstack")

@@ -82,6 +82,12 @@ class Site:
         found = self._api.listed(Keypair, "/core/keypairs", "keypairs", name)
         return next((pair for pair in found if pair.name == name), None)
 
+    def _delete_keypair(self, token: str) -> None:
+        """A VM keeps the key that it was made with."""
+        if pair := self._keypair(token):
+            with contextlib.suppress(Gone):
+                self._api.delete(f"/core/keypair/{pair.id}")
+
     def expect_written_environment(self, rental: Rental) -> None:
         machine = rental.machine_as(HyperstackMachine)
         if name := machine.environment:
@@ -112,18 +118,22 @@ class Site:
                 "environment_name": environment,
                 "public_key": ssh_keys.load(order.private_key).public,
             }
-            pair = made_once(
-                lambda: self._keypair(order.token),
-                lambda: self._api.post("/core/keypairs", body),
-                "the key pair",
-            )
+
+            def here() -> Keypair | None:
+                pair = self._keypair(order.token)
+                return pair if pair and pair.environment == environment else None
+
+            def make() -> None:
+                self._delete_keypair(order.token)  # an alternative in another region may have one
+                self._api.post("/core/keypairs", body)
+
+            pair = made_once(here, make, "the key pair")
         return environment, pair.name
 
     def cleanup(self, rental: Rental, token: str | None) -> None:
         with self._lock:
-            if token and (pair := self._keypair(token)):
-                with contextlib.suppress(Gone):
-                    self._api.delete(f"/core/keypair/{pair.id}")
+            if token:
+                self._delete_keypair(token)
             if rental.machine_as(HyperstackMachine).environment:
                 return
             if own := self._environments().get(environment_name(rental)):
