@@ -24,6 +24,7 @@ from tests.support.plans import plan, with_model_facts
 QWEN, _, QWEN_32B, LLAMA_70B, _, _, DEEPSEEK, _, _ = shapes.MODELS
 VARIABLES = [spec.API_KEY.variable for spec in registry.specs().values() if spec.API_KEY]
 SIMULATORS = ("hyperstack", "vast", "runpod", "lambda_cloud")
+pytestmark = pytest.mark.slow("a Hub and up to four simulators for each test")
 
 
 @pytest.fixture(autouse=True)
