@@ -109,20 +109,26 @@ class _Transport(httpx.BaseTransport):
 
     def __init__(self, verify: ssl.SSLContext | bool) -> None:
         self._verify = verify
-        self._ways: dict[Proxy | None, httpx.HTTPTransport] = {}
+        self._ways: dict[tuple[Proxy | None, bool], httpx.HTTPTransport] = {}
         self._lock = threading.Lock()
+
+    def _way(self, proxy: Proxy | None, is_plain: bool) -> httpx.HTTPTransport:
+        with self._lock:
+            if (proxy, is_plain) not in self._ways:
+                # Reading the authorities is slow, so plain HTTP gets a context that trusts none.
+                verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else self._verify
+                url = proxy.url if proxy else None
+                self._ways[proxy, is_plain] = httpx.HTTPTransport(verify=verify, proxy=url)
+            return self._ways[proxy, is_plain]
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         proxy = proxy_for(str(request.url))
-        with self._lock:
-            if proxy not in self._ways:
-                url = proxy.url if proxy else None
-                self._ways[proxy] = httpx.HTTPTransport(verify=self._verify, proxy=url)
+        way = self._way(proxy, request.url.scheme == "http")
         if not proxy:
-            return self._ways[None].handle_request(request)
+            return way.handle_request(request)
         try:
             with _bounded_handshake(request):
-                reply = self._ways[proxy].handle_request(request)
+                reply = way.handle_request(request)
         except socksio.ProtocolError:
             raise proxy.problem("it does not speak SOCKS 5") from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
