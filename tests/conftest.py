@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -36,6 +37,21 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "soak: a further case that only scripts/soak runs")
     config.addinivalue_line("markers", "slow(needs): --quick leaves it out, for what it needs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """All that is imported stays to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # pytest collects five times as it ends
 
 
 def pytest_collection_modifyitems(config, items):

@@ -24,6 +24,8 @@ from tests.support.machines.sshd import Sshd, make_key
 from tests.support.profiles import endpoint
 from tests.support.stacks import eventually
 
+pytestmark = pytest.mark.slow("sshd, Caddy and many commands")
+
 
 @pytest.fixture
 def sshd(tmp_path):

@@ -157,6 +157,7 @@ def test_a_hub_that_does_not_answer_is_a_warning():
     assert "fits is not known: its server does not answer" in warning
 
 
+@pytest.mark.slow("downloads")
 def test_the_real_hub_and_a_real_gguf_file_agree(downloads):
     real = {name: os.environ[name] for name in ["HF_ENDPOINT"] if name in os.environ}
     [demand] = demands(real, model=assets.CHAT_REPOSITORY)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,6 +31,7 @@ def sh(script):
     return subprocess.run(["sh", "-c", script], capture_output=True, check=True).stdout
 
 
+@pytest.mark.slow("supervisord")
 @given(TEXT, st.lists(TEXT, max_size=3), FOLDER)
 def test_a_services_variables_arguments_and_folder(value, arguments, name):
     with tempfile.TemporaryDirectory() as temporary:

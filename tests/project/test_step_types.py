@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.stacks import REPOSITORY
 
+pytestmark = pytest.mark.slow("mypy")
+
 HEADER = """\
 from gpunode.common.params.custom import CustomContext, CustomParams, CustomSecrets
 from gpunode.node.job.context import Job

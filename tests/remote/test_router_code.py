@@ -1,5 +1,6 @@
 """A router on a node restarts for a change of its own code, and for no other."""
 
+import functools
 import io
 import shutil
 import zipfile
@@ -17,6 +18,8 @@ def checkout(tmp_path, monkeypatch):
     shutil.copytree(REPOSITORY / "gpunode", tmp_path / "gpunode", ignore=ignored)
     monkeypatch.setattr(router_code, "_ROOT", tmp_path)
     monkeypatch.setattr(router_code, "_files", router_code._files.__wrapped__)
+    imported = router_code._imported  # it depends on the source alone, and parsing that is slow
+    monkeypatch.setattr(router_code, "_imported", functools.cache(lambda s: list(imported(s))))
     return tmp_path
 
 

@@ -74,6 +74,7 @@ def test_a_tunnel_carries_data_and_reconnects(pinned, server, line, downloads):
     assert not tunnel.is_open and free_port(tunnel.local_port)
 
 
+@pytest.mark.slow("real time")
 def test_a_full_uplink_cuts_no_stream_but_a_dead_link_is_noticed(pinned, server, echo):
     """Both wait for ssh's probes, so they share the time."""
     uploads = free_port()
@@ -128,6 +129,7 @@ def test_it_is_not_open_while_a_stranger_has_its_port(pinned, server, line, echo
         assert tunnel.wait(30) and echoes(tunnel.local_port)
 
 
+@pytest.mark.slow("processes of its own")
 def test_a_low_limit_of_open_files_turns_no_stream_away(pinned, echo):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.ExitStack() as stack:
@@ -162,6 +164,7 @@ def test_a_port_that_cannot_be_reached_is_reported(pinned, server, echo):
             assert said in news[0]
 
 
+@pytest.mark.slow("real time")
 def test_a_refused_key_is_tried_seldom_enough_for_sshd(pinned, server, echo):
     key = server.authorized.read_text()
     server.authorized.write_text("")
@@ -182,6 +185,7 @@ def test_a_jump_host_needs_no_shell_of_the_user(pinned, server, echo, tmp_path, 
         assert "not the pinned one" in problem_of(pinned(jump=jump.address, jump_keys=wrong))
 
 
+@pytest.mark.slow("processes of its own")
 def test_a_key_that_others_may_read_works_after_its_files_are_gone(login_with, tmp_path, echo):
     """The keys of the connection are renewed several times on the way."""
     key = (tmp_path / "id.pub").read_text()
@@ -221,6 +225,7 @@ def test_an_agent_signs_and_its_many_keys_hide_no_key_file(pinned, server, echo,
             agent.terminate()
 
 
+@pytest.mark.slow("processes of its own")
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("logs_in", [True, False])
 def test_nothing_outlives_its_process(server, line, tmp_path, ending, logs_in):

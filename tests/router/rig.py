@@ -13,7 +13,7 @@ from aiohttp import web
 from gpunode.router import server
 from gpunode.router.clients import key_digest
 from gpunode.router.usage import FILE, Usage
-from tests.support.stacks import eventually
+from tests.support.stacks import PLAIN_HTTP, eventually
 
 NODE_KEY = "gn-router"
 CHAT = "/v1/chat/completions"
@@ -121,7 +121,7 @@ class Rig:
         eventually(lambda: ports or self.serving.done())
         self.port = ports[0]
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, headers=self.key("ann"), trust_env=False)
+        self.http = httpx.Client(base_url=self.url, headers=self.key("ann"), **PLAIN_HTTP)
         self.http.timeout = 30
 
     def end(self):

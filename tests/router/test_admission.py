@@ -1,6 +1,5 @@
 import time
 
-import anthropic
 import httpx
 import ollama
 import openai
@@ -10,7 +9,7 @@ from gpunode.router.api.errors import Refusal
 from gpunode.router.clients import Clients, key_digest
 from gpunode.router.usage import Usage
 from tests.router.rig import CHAT, NODE_KEY, question
-from tests.support.stacks import eventually
+from tests.support.stacks import PLAIN_HTTP, eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -26,7 +25,7 @@ def test_a_key_comes_in_any_usual_header_and_never_reaches_an_engine(rig):
         ({"Authorization": b"Bearer \xff"}, 401),
         ({}, 401),
     ]:
-        answer = httpx.post(rig.url + CHAT, json=question(), headers=headers, trust_env=False)
+        answer = httpx.post(rig.url + CHAT, json=question(), headers=headers, **PLAIN_HTTP)
         assert answer.status_code == status, headers
     assert len(engine.requests) == 3
     assert "gn-ann" not in str([dict(headers) for _, headers, _ in engine.requests])
@@ -34,7 +33,7 @@ def test_a_key_comes_in_any_usual_header_and_never_reaches_an_engine(rig):
 
 def test_without_a_key_only_the_health_is_told(rig):
     rig.add_engine("a")
-    with httpx.Client(base_url=rig.url, trust_env=False) as http:
+    with httpx.Client(base_url=rig.url, **PLAIN_HTTP) as http:
         assert (http.get("/healthz").text, http.head("/").status_code) == ("ok", 200)
         assert http.get("/healthz").headers["Server"] == "gpunode"
         for path in ("/v1/models", "/v1/models/smol", "/api/tags", "/api/ps", "/metrics", "/x"):
@@ -43,7 +42,10 @@ def test_without_a_key_only_the_health_is_told(rig):
     assert rig.http.get("/_router/status").status_code == 403
 
 
+@pytest.mark.slow("the makers' clients")
 def test_each_official_client_shows_the_models_that_exist(rig):
+    import anthropic  # it takes seconds, which every worker would pay
+
     rig.add_engine("a", ["smol", "Coder:latest"])
     told = "no model smal; the models are: Coder:latest, smol"
     chat = openai.OpenAI(base_url=f"{rig.url}/v1", api_key="gn-ann", max_retries=0)
@@ -163,7 +165,7 @@ def test_only_listed_pages_may_read_the_answers(rig):
     asked = {"Access-Control-Request-Headers": "authorization,x-stainless-os"}
     for origin, allowed in [("https://chat.example.com", True), ("https://example.com", False)]:
         page = {"Origin": origin}
-        preflight = httpx.options(rig.url + CHAT, headers=page | asked, trust_env=False)
+        preflight = httpx.options(rig.url + CHAT, headers=page | asked, **PLAIN_HTTP)
         assert preflight.status_code == (204 if allowed else 403)
         stream = rig.http.post(CHAT, json=question(stream=True), headers=page)
         refusal = rig.http.post(CHAT, headers=page | rig.key("nobody"))

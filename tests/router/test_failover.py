@@ -2,7 +2,6 @@ import asyncio
 import threading
 import time
 
-import anthropic
 import ollama
 import openai
 import pytest
@@ -186,8 +185,11 @@ def test_the_engines_own_list_overrules_the_plan(rig):
     assert rig.ask(question(model="new")).status_code == 404
 
 
+@pytest.mark.slow("the makers' clients")
 @pytest.mark.parametrize("is_clean", [True, False])
 def test_a_broken_stream_raises_in_each_official_client(rig, is_clean):
+    import anthropic  # it takes seconds, which every worker would pay
+
     async def breaks(request, body):
         first = {
             CHAT: sse(chunk("one"))[0],

@@ -15,6 +15,8 @@ from tests.support.pretend_pool import scale, window
 from tests.support.stacks import eventually
 from tests.support.watchdogs import RealWatchdog
 
+pytestmark = pytest.mark.slow("real watchdogs and real time")
+
 
 class Pool:
     def __init__(self, rig, folder, cleanup):

@@ -24,6 +24,7 @@ WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 NET = str(int(os.environ.get("SYSTEMD_HOST_NET", "77")) + WORKER)
 PROJECT = f"gpunode{NET}"  # loopback ports follow from it, and all runs share those
 NOWHERE = "http://127.0.0.1:1"
+PLAIN_HTTP = {"trust_env": False, "verify": False}  # or httpx takes 0.1 s to read its authorities
 CLOUD_URLS = ["HYPERSTACK_API_URL", "LAMBDA_API_URL", "RUNPOD_API_URL", "VAST_URL"]
 CLOUD_PREFIXES = ("HYPERSTACK_", "LAMBDA_", "OS_", "RUNPOD_", "VAST_")  # of their variables
 REDIRECTED = ["GPUNODE_GITHUB_URL", "GPUNODE_GITHUB_API_URL", "GPUNODE_OLLAMA_URL", "HF_ENDPOINT"]

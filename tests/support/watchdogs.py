@@ -11,6 +11,7 @@ from gpunode.node.serving import loopback
 from gpunode.node.steps import limits
 from gpunode.node.system import processes
 from gpunode.remote import bundle
+from tests.support.stacks import PLAIN_HTTP
 
 ROUTER_KEY = "the-routers-key"
 
@@ -26,7 +27,7 @@ class Caller:
             f"http://127.0.0.1:{self.port}{path}",
             {"Authorization": f"Bearer {self.key}"},
         )
-        return httpx.post(url, headers=headers, timeout=120, trust_env=False, **options)
+        return httpx.post(url, headers=headers, timeout=120, **PLAIN_HTTP, **options)
 
     def ask(self, path, holder, seconds, intervals=()):
         body = {"holder": holder, "seconds": seconds, "intervals": list(intervals)}

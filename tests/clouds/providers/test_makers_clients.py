@@ -4,9 +4,13 @@
 import json
 import os
 
+import pytest
+
 from tests.simulators.hyperstack import Hyperstack
 from tests.simulators.vast import Vast
 from tests.support import assets
+
+pytestmark = pytest.mark.slow("the makers' clients")
 
 HYPERSTACK = """
 import json, sys, time

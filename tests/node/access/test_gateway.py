@@ -20,6 +20,8 @@ from tests.support.job_node import JobNode
 from tests.support.plans import plan
 from tests.support.stacks import eventually
 
+pytestmark = pytest.mark.slow("Caddy")
+
 KEYS = {"ann": "gn-ann", "_router": "gn-router"}
 
 

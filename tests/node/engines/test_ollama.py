@@ -34,6 +34,7 @@ def with_ollama(folder, downloads, model):
     return engine_on_a_node(folder, downloads, "ollama", model=model, install=install)
 
 
+@pytest.mark.slow("Ollama")
 def test_a_gguf_becomes_the_model_that_ollama_would_make_without_passing_its_import(
     tmp_path, downloads, monkeypatch
 ):
@@ -51,6 +52,7 @@ def test_a_gguf_becomes_the_model_that_ollama_would_make_without_passing_its_imp
     assert "files" in json.dumps(asked) and file["sha256"] not in json.dumps(asked)
 
 
+@pytest.mark.slow("Ollama")
 @pytest.mark.parametrize("refused", [None, "manifests/latest", "blobs"])
 def test_ollama_pulls_only_what_its_registry_gives_nobody_else(tmp_path, downloads, refused):
     name = downloads.add_registry()
@@ -64,6 +66,7 @@ def test_ollama_pulls_only_what_its_registry_gives_nobody_else(tmp_path, downloa
     assert ("ollama" in agents) == bool(refused)
 
 
+@pytest.mark.slow("Ollama")
 def test_weights_that_two_models_share_are_downloaded_once(tmp_path, downloads):
     name, manifests = downloads.add_registry(), "/v2/library/smol/manifests"
     downloads.files[f"{manifests}/same"] = downloads.files[f"{manifests}/latest"]
@@ -82,6 +85,7 @@ def test_parts_are_refused_in_preview_for_an_ollama_that_cannot_join_them(downlo
     judged(downloads, ollama=ollama | {"version": "0.30.0"})
 
 
+@pytest.mark.slow("Ollama")
 def test_an_installed_ollama_is_asked_before_the_parts_are_fetched(tmp_path, downloads):
     downloads.add_repository("test/m", dict.fromkeys(PARTS, HEADER))
     install = {"path": str(assets.conda("ollama") / "bin/ollama")}
@@ -128,6 +132,7 @@ def installed(folder, version):
     return {"type": "ollama", "install": {"path": str(program)}, "model": "smol"}
 
 
+@pytest.mark.slow("Ollama")
 @pytest.mark.parametrize("step", ["engine", "models"])
 def test_an_installed_version_before_the_minimum_fails_the_step(tmp_path, downloads, step):
     said = r"Ollama 0\.13\.5 is too old, since gpunode needs 0\.14 or later; upgrade it"

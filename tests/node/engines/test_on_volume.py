@@ -114,6 +114,7 @@ def test_it_follows_the_volume_to_another_folder(machine, tmp_path):
     assert machine.install().is_relative_to(tmp_path / "moved")
 
 
+@pytest.mark.slow("downloads")
 @pytest.mark.parametrize("kind", ["ollama", "llamacpp"])
 def test_the_drivers_compiled_kernels_lie_beside_the_models(tmp_path, downloads, kind):
     model = downloads.add_file("a.gguf", assets.embedding_model())

@@ -51,6 +51,7 @@ def test_an_arm_node_asks_for_the_arm_release(job, downloads, monkeypatch):
     assert downloads.fetched("/micromamba-linux-aarch64.sha256")
 
 
+@pytest.mark.slow("downloads")
 def test_micromamba_comes_from_its_release_where_nobody_has_it(
     tmp_path, job, downloads, monkeypatch
 ):
@@ -61,5 +62,6 @@ def test_micromamba_comes_from_its_release_where_nobody_has_it(
     assert (tmp_path / "env/ssl/cacert.pem").exists()
 
 
+@pytest.mark.slow("downloads")
 def test_uv_comes_from_pypi_where_its_release_does_not_answer(job):
     assert job.run([tools.uv(job), "--version"], "")[0].split()[1] == TOOL_VERSIONS["uv"]

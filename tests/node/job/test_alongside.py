@@ -47,6 +47,7 @@ def test_a_stopped_step_ends_the_second_parts_program(job, tmp_path, monkeypatch
     assert job.attempt(["sleep", "0.2"]).status == 0, "a rollback must still be able to run"
 
 
+@pytest.mark.slow("Caddy and an engine")
 def test_caddy_does_not_wait_for_the_engine(tmp_path, downloads):
     downloads.add_makers()
     [path] = (path for path in downloads.files if path.endswith(".tar.zst"))

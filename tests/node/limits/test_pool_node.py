@@ -3,6 +3,8 @@
 import subprocess
 import time
 
+import pytest
+
 from gpunode.common.scaling import spending
 from gpunode.node import services
 from gpunode.node.limits import parking
@@ -12,6 +14,8 @@ from tests.node.serving.test_drain import HeldAnswer, in_the_background, is_drai
 from tests.support.job_node import JobNode
 from tests.support.stacks import eventually
 from tests.support.watchdogs import RealWatchdog
+
+pytestmark = pytest.mark.slow("Caddy and an engine")
 
 
 def test_a_node_is_drained_parked_and_woken(tmp_path, downloads):

@@ -72,6 +72,7 @@ def proxied(layout, counts_use=True):
         engine.shutdown()
 
 
+@pytest.mark.slow("Caddy and real time")
 def test_only_inference_counts_as_use(layout):
     with proxied(layout) as (engine, port):
         headers, log = {"Authorization": "Bearer k3y"}, layout.engine_home / f"use-{port}.log"
@@ -108,6 +109,7 @@ def test_only_inference_counts_as_use(layout):
             assert httpx.post(f"http://{inner}:{port}/chat", trust_env=False).status_code == 401
 
 
+@pytest.mark.slow("Caddy and real time")
 def test_a_request_counts_while_it_moves_and_not_while_it_has_stalled(layout):
     with proxied(layout) as (_, port), socket.create_connection(("127.0.0.1", port), 60) as client:
         watched = use.Use(layout)
@@ -132,6 +134,7 @@ def test_a_request_counts_while_it_moves_and_not_while_it_has_stalled(layout):
         eventually(lambda: moves(lambda: client.recv(1 << 20)), 30)
 
 
+@pytest.mark.slow("Caddy and real time")
 @pytest.mark.parametrize("kernel_tells", [True, False])
 def test_a_body_that_stalls_is_no_use(layout, monkeypatch, kernel_tells):
     """It may be too long for the proxy's buffer, or the kernel may not tell what has moved."""
@@ -149,6 +152,7 @@ def test_a_body_that_stalls_is_no_use(layout, monkeypatch, kernel_tells):
         assert client.recv(12) == b"HTTP/1.1 200"
 
 
+@pytest.mark.slow("Caddy and real time")
 def test_a_node_whose_use_is_unseen_is_never_idle(layout, monkeypatch):
     monkeypatch.setattr(watchdog.parking, "park", lambda layout: pytest.fail("it parked"))
     settings = SETTINGS | {"is_rented": False, "enforced_by": "node", "then": "park", "idle": 1e-9}

@@ -1,8 +1,12 @@
 """Services under a real supervisord."""
 
+import pytest
+
 from gpunode.node import services
 from tests.support.job_node import JobNode
 from tests.support.stacks import eventually
+
+pytestmark = pytest.mark.slow("supervisord")
 
 
 def test_the_first_service_starts_once_and_only_when_all_is_ready(tmp_path, downloads):

@@ -27,6 +27,8 @@ from tests.support import assets, gpus
 from tests.support.job_node import KEY, JobNode
 from tests.support.stacks import REPOSITORY, eventually
 
+pytestmark = pytest.mark.slow("Caddy and an engine")
+
 CHAT = "/v1/chat/completions"
 QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "Count."}], "stream": True}
 

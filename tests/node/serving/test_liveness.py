@@ -85,6 +85,7 @@ def service(tmp_path):
         service.process.kill()
 
 
+@pytest.mark.slow("real time")
 def test_one_that_answered_and_went_quiet_is_killed_also_by_a_new_monitor(service):
     service.does("200")
     assert service.survives(100_000)
@@ -93,6 +94,7 @@ def test_one_that_answered_and_went_quiet_is_killed_also_by_a_new_monitor(servic
     assert service.survives(60) and not service.survives(200)
 
 
+@pytest.mark.slow("real time")
 def test_one_that_loads_is_left_for_as_long_as_it_works(service):
     service.does("503 works")
     assert service.survives(100_000)
@@ -106,6 +108,7 @@ def test_a_clusters_head_may_wait_for_the_others(service):
     assert service.survives(100_000)
 
 
+@pytest.mark.slow("real time")
 def test_one_that_works_is_left_for_as_long_as_it_has_a_client(service):
     service.does("200")
     assert service.survives(10)

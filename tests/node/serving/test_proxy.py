@@ -66,6 +66,7 @@ def proxied(folder, keys=(KEY,), **options):
         engine.shutdown()
 
 
+@pytest.mark.slow("Caddy")
 @pytest.mark.parametrize("counts_use", [False, True])
 def test_no_request_follows_one_whose_body_an_engine_may_have_left_unread(tmp_path, counts_use):
     with proxied(tmp_path, counts_use=counts_use) as (client, _):
@@ -74,6 +75,7 @@ def test_no_request_follows_one_whose_body_an_engine_may_have_left_unread(tmp_pa
             assert (reply.status_code, reply.headers.get("Connection")) == (status, told)
 
 
+@pytest.mark.slow("Caddy")
 def test_a_key_is_taken_in_each_usual_form_and_goes_no_further(tmp_path):
     with proxied(tmp_path, described=["org/a.b{env.HOME}"]) as (client, _):
         good = [{"Authorization": f"{word} {KEY}"} for word in ("Bearer", "bearer", "BEARER")]
@@ -102,12 +104,14 @@ def test_a_key_is_taken_in_each_usual_form_and_goes_no_further(tmp_path):
         assert KEY not in (tmp_path / "log").read_text()
 
 
+@pytest.mark.slow("Caddy")
 def test_a_proxy_without_clients_admits_nobody(tmp_path):
     with proxied(tmp_path, keys=()) as (client, _):
         tries = [{"x-api-key": ""}, {"Authorization": "Bearer"}, WITH_KEY]
         assert {client.post("/chat", headers=headers).status_code for headers in tries} == {401}
 
 
+@pytest.mark.slow("Caddy")
 @pytest.mark.parametrize(("counts_use", "origin"), [(False, PAGE), (True, PAGE), (False, "*")])
 def test_only_listed_pages_may_read_answers_and_refusals(tmp_path, counts_use, origin):
     def cors(reply):

@@ -35,6 +35,7 @@ def counted(node):
     return engine["restarts"], engine["hangs"]
 
 
+@pytest.mark.slow("Caddy and an engine")
 def test_an_engine_is_restarted_behind_its_gate(tmp_path, downloads, monkeypatch):
     downloads.add_makers()
     with JobNode(tmp_path, downloads) as node:

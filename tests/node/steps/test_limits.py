@@ -70,6 +70,7 @@ def test_a_cloud_that_is_out_of_reach_is_a_reason(folder, monkeypatch):
     assert files.read_json(folder.key) and not service.problems(folder)  # it may come back
 
 
+@pytest.mark.slow("real time")
 def test_a_watchdog_gives_way_only_to_one_that_works(folder, cloud, monkeypatch):
     cloud.statuses += [503, 429]
     assert apply(folder, cloud.url, "first") == {"enforced_by": "node"}

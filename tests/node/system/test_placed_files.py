@@ -116,6 +116,7 @@ def survives(work, operations):
     return not status
 
 
+@pytest.mark.slow("a process for each point")
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 @pytest.mark.parametrize("killed", ["apply", "apply, and again", "remove"])
 def test_a_kill_at_any_point_loses_nothing(tmp_path, monkeypatch, killed):

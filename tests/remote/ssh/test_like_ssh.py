@@ -10,6 +10,8 @@ from gpunode.remote.ssh.link import Link
 from tests.support import assets
 from tests.support.machines.sshd import public_key
 
+pytestmark = pytest.mark.slow("ssh, and an sshd for each test")
+
 EXPIRED = ("-V", "20200101:20200102")
 STRICT = "StrictHostKeyChecking yes\n"
 

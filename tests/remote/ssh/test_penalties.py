@@ -70,6 +70,7 @@ def refusals(server):
     return server.log.read_text().count("authenticating user")
 
 
+@pytest.mark.slow("real time")
 @pytest.mark.parametrize("log_in", [by_waiting, by_renting])
 def test_a_key_that_arrives_late_earns_no_penalty(tmp_path, monkeypatch, log_in):
     with Sshd(tmp_path / "sshd", "", USUAL) as server:
