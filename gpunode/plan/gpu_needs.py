@@ -7,18 +7,18 @@ from typing import TypedDict
 from gpunode.common.params.driver import DriverContext, DriverParams
 from gpunode.common.params.serve import Placement
 from gpunode.models.fit import Demand
-from gpunode.plan.engines import RULES, tuning
+from gpunode.plan.engines import RULES, architectures, tuning
 from gpunode.plan.engines.resolved import ResolvedEngine
 from gpunode.plan.environment import TOOL_VERSIONS, Environment, written_tool
 from gpunode.plan.nodes import Use
-from gpunode.plan.steps import kinds
+from gpunode.plan.steps import agents, kinds
 from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.engines import Engine, Installed
 from gpunode.spec.loading.problems import KeyPath, Problems
 from gpunode.spec.providers.rented import RentedMachine
 from gpunode.spec.stack import Group, Stack
 from gpunode.state.host_requirements import Version
-from gpunode.state.requirements import Requirement, Requirements
+from gpunode.state.requirements import OwnProgram, Requirement, Requirements
 
 _WHOLE = 0.9  # the rest is for CUDA's context, and for a display
 
@@ -121,6 +121,15 @@ def _foreseen(group: Group) -> list[tuple[str, Engine]]:
     return found
 
 
+def _own_programs(
+    engines: Sequence[ResolvedEngine], group: Group, environment: Environment
+) -> list[OwnProgram]:
+    if not (isinstance(group.machine, RentedMachine) and group.machine.BILLS):
+        return []  # the preflight is early enough for a host that costs nothing
+    built_for = agents.host_needs(group, environment)["agent_architectures"]
+    return list(architectures.own_programs({e.name: e.spec for e in engines}, group, built_for))
+
+
 class EngineNeeds(TypedDict):
     """Holds the fields of `HostRequirements` that follow from a node's engines."""
 
@@ -141,10 +150,11 @@ def host_needs(
     required = [b.requirement(title) for title, b in builds]
     required = [one for one in required if one != Requirement(title=one.title)]
     versions = (RULES[kind].written_version(spec, environment) for kind, spec in specs)
+    own_programs = _own_programs(engines, group, environment)
     return {
         "gpu": any(spec.device == "gpu" for _, spec in specs),
         "gpu_ids": sorted({gpu for engine in engines for gpu in engine.spec.gpu_ids}),
-        "requirements": Requirements(builds=required),
+        "requirements": Requirements(builds=required, own_programs=own_programs),
         "versions": list(filter(None, versions)),
         "software_gb": sum(build.gigabytes for _, build in builds),
         "programs": {

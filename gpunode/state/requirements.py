@@ -36,6 +36,13 @@ class Requirement(BaseModel):
     on_arm64: "Requirement | None" = None  # where that is another build
 
 
+class OwnProgram(BaseModel):
+    """Stands for a program that the user brings, and that may not run on arm64."""
+
+    key: str  # of the group
+    is_for_x86: bool = False  # as its name or its header shows
+
+
 class Requirements(BaseModel):
     """Holds what all of a node's engines need of a machine.
 
@@ -43,12 +50,22 @@ class Requirements(BaseModel):
     """
 
     builds: list[Requirement] = []
+    own_programs: list[OwnProgram] = []  # only where a cloud may choose the architecture
 
     def on(self, architecture: str) -> "Requirements":
         """Returns the requirements of the builds for that processor architecture."""
         if architecture not in ("aarch64", "arm64"):
             return self
         return Requirements(builds=[build.on_arm64 or build for build in self.builds])
+
+    def against_arm64(self, is_asked_for: bool) -> Verdict | None:
+        """Says which program rules arm64 out. A doubt is enough unless the user has chosen it."""
+        for program in self.own_programs:
+            if program.is_for_x86 or not is_asked_for:
+                how = "is" if program.is_for_x86 else "may be"
+                fix = "write one for arm64, or choose another GPU"
+                return Verdict("fail", f"{program.key} {how} for x86-64 only", fix)
+        return None
 
     @property
     def oldest_capability(self) -> str:
