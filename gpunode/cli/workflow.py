@@ -33,9 +33,9 @@ def command(
 def _cloud_lines() -> dict[str, str]:
     """Returns the lines of the workflow that hand each cloud its credentials."""
     specs = registry.specs().values()
-    variables = [*(spec.API_KEY.variable for spec in specs if spec.API_KEY), "HF_TOKEN"]
+    variables = [*sorted(spec.API_KEY.variable for spec in specs if spec.API_KEY), "HF_TOKEN"]
     files = [spec.CREDENTIALS_FILE for spec in specs if spec.CREDENTIALS_FILE]
-    listed = [f"#   {', '.join(variables)}   unless they are in the stack file"]
+    listed = [f"#   {name:<27} unless it is in the stack file" for name in variables]
     listed += [f"#   {file.secret:<27} the text of a {file.name}" for file in files]
     secrets = [*variables, *(file.secret for file in files)]
     passed = (f"{name}: ${{{{ secrets.{name} }}}}" for name in secrets)

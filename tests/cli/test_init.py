@@ -35,6 +35,12 @@ def test_each_stack_file_can_be_planned_under_ci(tmp_path, provider, without_ven
     assert bool(node.parking.limits) == bool(node.rental and node.rental.bills)
 
 
+@pytest.mark.parametrize("provider", ["lambda", "runpod"])
+def test_the_first_steps_name_the_clouds_key(tmp_path, provider, without_venv, capsys):
+    init.write_project(tmp_path, provider)
+    assert f"pulumi config set --secret gpunode:{provider}_api_key\n" in capsys.readouterr().out
+
+
 def test_there_is_a_stack_file_for_each_provider():
     kinds = reference.editor_schema()["$defs"].values()
     named = {

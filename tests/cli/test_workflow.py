@@ -58,6 +58,14 @@ def test_actionlint_and_shellcheck_pass(path, tmp_path):
     assert "SC2086" in subprocess.run(lint, cwd=tmp_path, capture_output=True, text=True).stdout
 
 
+@pytest.mark.parametrize("cloud", ["HYPERSTACK", "LAMBDA", "RUNPOD", "VAST"])
+def test_each_clouds_key_is_named_and_passed(path, cloud):
+    text, secret = path.read_text(), f"{cloud}_API_KEY"
+    [step] = (s for s in yaml.safe_load(text)["jobs"]["gpunode"]["steps"] if s.get("name") == "Run")
+    assert step["env"][secret] == f"${{{{ secrets.{secret} }}}}"
+    assert secret in text.partition("\nname:")[0]
+
+
 def test_no_expression_reaches_a_shell(path):
     content = yaml.safe_load(path.read_text())
     assert not any("${{" in step.get("run", "") for step in content["jobs"]["gpunode"]["steps"])

@@ -137,6 +137,7 @@ class Lambda(Simulator):
         "no_architecture",
         "no_audit_events",
         "audit_without_owner",
+        "audit_events_nested",
         "other_workspace_listed",
         "bytes_used_zero",
         "old_file_systems_path_gone",
@@ -400,7 +401,10 @@ class Lambda(Simulator):
             "request_api_key_lrn": None,
             "additional_details": {},
         }
-        return {"data": [] if self.strikes("no_audit_events") else [event], "page_token": None}
+        events = [] if self.strikes("no_audit_events") else [event]
+        if self.strikes("audit_events_nested"):  # as the generated client of 2025 expects
+            return {"data": {"events": events, "page_token": None}}
+        return {"data": events, "page_token": None}
 
     # Instances.
 
@@ -582,7 +586,9 @@ class Lambda(Simulator):
 
     @route("GET", f"{API}/firewall-rulesets/global")
     def get_global_rules(self, request):
-        return {"data": {"id": "global", "name": "Global", "rules": self.global_rules}}
+        return {
+            "data": {"id": "global", "name": "Global Firewall Rules", "rules": self.global_rules}
+        }
 
     @route("GET", f"{API}/firewall-rulesets")
     def list_rulesets(self, request):

@@ -65,12 +65,16 @@ def _warn_of_no_limit(draft: Draft, problems: Problems) -> None:
     bills = isinstance(group.machine, RentedMachine) and group.machine.BILLS
     if is_meant or not bills or group.state != "running":
         return
+    can_park = isinstance(group.machine, RentedMachine) and group.machine.CAN_PARK
+    if group.scale and not can_park:
+        return  # it is refused
     if group.scale and not limits.budget_keys:
         fix = "add one, as in limits: {hours_per_day: 10} or {usd_per_month: 200}"
         text = "has scale and no budget, so requests can keep all its nodes billing"
         problems.warn(draft.path, f"{text}; {fix}")
     elif not limits.are_set:
-        fix = "add one, as in limits: {idle: 30m}, or write limits: false"
+        example = "idle: 30m" if can_park else "idle: 30m, then: destroy"
+        fix = f"add one, as in limits: {{{example}}}, or write limits: false"
         problems.warn(draft.path, f"has no limit, so it bills until you stop it; {fix}")
 
 
@@ -84,7 +88,7 @@ def _check(draft: Draft, problems: Problems) -> None:
     if not isinstance(machine, RentedMachine):
         if limits.then == "destroy":
             problems.add([*path, "then"], "a host of your own is never destroyed; write park")
-    elif has_watchdog:
+    elif limits.are_set or (has_watchdog and machine.CAN_PARK):
         _check_enforcer(draft, machine, problems)
     if isinstance(machine, RentedMachine) and not machine.CAN_PARK:
         text = f"a machine on {machine.provider} cannot be parked"
@@ -93,7 +97,7 @@ def _check(draft: Draft, problems: Problems) -> None:
         for key in limits.budget_keys:
             problems.add([*path, key], f"{text}, which a budget needs; write max_uptime instead")
         if limits.are_set and limits.then == "park" and not group.scale:
-            problems.add([*path, "then"], f"{text}; write destroy")
+            problems.add([*path, "then"], f"{text}; write destroy, which loses its own disk")
     if limits.idle and not draft.engine_names:
         text = "the node has no engine, so only steps and logins count as use"
         problems.warn([*path, "idle"], text)

@@ -107,10 +107,6 @@ class FileSystem(InRegion):
     bytes_used: int | None = None
 
 
-class AuditEvent(Reply):
-    resource_owner_lrn: str | None = None
-
-
 class Refused(CloudError):
     """Lambda does not take the request as it is. It says the same of a name that is taken."""
 

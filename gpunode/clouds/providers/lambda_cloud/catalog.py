@@ -90,7 +90,8 @@ def _expect_runnable(kind: InstanceType, rental: Rental, family: str = "") -> No
         return
     card, requirements = _gpus(kind), rental.requirements.on("arm64")
     name, capability = (card.name, card.capability) if card else ("", "")
-    if refusal := requirements.refusal(name, capability, glibc=glibc_of(_system(family))):
+    refusal = rental.requirements.against_arm64(is_asked_for=not rental.leaves_gpu_open)
+    if refusal := refusal or requirements.refusal(name, capability, "", glibc_of(_system(family))):
         raise InvalidRequest(f"{kind.name} is an arm64 machine, and will not do: {refusal}")
 
 

@@ -1,7 +1,6 @@
 """Lambda's client. A machine can only run or be terminated, and gets its parts at launch."""
 
 import contextlib
-import itertools
 import json
 from collections.abc import Mapping
 
@@ -17,6 +16,7 @@ from gpunode.clouds.capabilities import (
     Then,
 )
 from gpunode.clouds.errors import (
+    BadKey,
     CloudError,
     Gone,
     InvalidRequest,
@@ -27,10 +27,9 @@ from gpunode.clouds.errors import (
     no_key,
 )
 from gpunode.clouds.lifecycle import first_login
-from gpunode.clouds.providers.lambda_cloud import file_systems, firewall, labels
+from gpunode.clouds.providers.lambda_cloud import accounts, file_systems, firewall, labels
 from gpunode.clouds.providers.lambda_cloud.api import (
     TERMINATE,
-    AuditEvent,
     FileSystem,
     LambdaApi,
     Refused,
@@ -45,7 +44,7 @@ from gpunode.plan.firewall import ingress
 from gpunode.spec.providers.lambda_cloud import API_KEY, LambdaMachine
 from gpunode.spec.providers.rented import Place
 from gpunode.state.firewall import Rule
-from gpunode.state.rental import Order, Rental
+from gpunode.state.rental import PREFIX, Order, Rental
 
 _URL, _VERSION = "https://cloud.lambda.com", "/api/v1"
 _STATES: dict[str, State] = {
@@ -54,8 +53,6 @@ _STATES: dict[str, State] = {
     "preempted": "broken",
     "terminating": "deleting",
 }
-_ACCOUNT = "lrn:cloud:account:"
-_MOST_EVENTS = 200
 _RELEASE_SECONDS = 600
 
 
@@ -105,10 +102,24 @@ class Lambda(
         return url.removesuffix(_VERSION) + _VERSION, key
 
     def find_account(self) -> str:
-        """Only the audit log names the account, and it may not."""
-        events = itertools.islice(self._api.rows(AuditEvent, "/audit-events"), _MOST_EVENTS)
-        owners = (event.resource_owner_lrn or "" for event in events)
-        return next((o.removeprefix(_ACCOUNT) for o in owners if o.startswith(_ACCOUNT)), "")
+        return str(accounts.find(self._api, self._key))
+
+    def expect_account(self, account: str) -> None:
+        stored = accounts.Account.read(account)
+        if not account or stored.key_digest == accounts.digest(self._key):
+            return
+        owner = accounts.Account.read(self.account()).owner
+        if owner and stored.owner and owner != stored.owner:
+            raise BadKey(
+                f"this is Lambda's account {owner}, and the node is in {stored.owner}; "
+                "use that account's key"
+            )
+        if not ((owner and stored.owner) or self._ssh_keys.show(stored)):
+            raise BadKey(
+                "the API key has changed, and Lambda does not tell whether it is of the node's "
+                "account; use that account's key, or if it is, add any SSH key there under the "
+                f"name {PREFIX}-{stored.key_digest}"
+            )
 
     def list_instances(self) -> list[Instance]:
         vms = {vm.id: vm for vm in self._api.rows(Vm, "/instances")}  # a page may have shifted
@@ -213,6 +224,15 @@ class Lambda(
         except (OutcomeUnknown, Refused) as error:  # as while it boots, or terminates already
             raise Retryable(error.message) from None
 
+    def settle(self, order: Order, instance: Instance | None, report: Report) -> None:
+        try:
+            if not instance and not self.carrying(order.token):
+                self._discard_unused(order)
+        except Retryable:
+            return  # only a ruleset is left, which costs nothing and goes with the node
+        except CloudError as error:  # the failure to rent is the one to report
+            report.warn(str(error))
+
     def cleanup(self, rental: Rental, token: str | None) -> None:
         if not token or self.carrying(token):
             return
@@ -293,7 +313,8 @@ class Lambda(
             file_systems.used_gb(found), size_gb or (labels.volume_gb_of(user) if user else 0)
         )
         name, price = file_systems.written_name(found), counted_gb * USD_PER_GB_HOUR
-        return Disk(found.id, name, size_gb or counted_gb, price, user.id if user else None)
+        user_id = user.id if user else None
+        return Disk(found.id, name, size_gb or counted_gb, price, user_id, region=found.region)
 
     def disks(self) -> list[Disk]:
         listed = self._file_systems.listed()
@@ -305,9 +326,7 @@ class Lambda(
         return self._disk(found, rental.volume.size_gb) if found else None
 
     def is_in_reach(self, disk: Disk, rental: Rental) -> bool:
-        written = rental.machine_as(LambdaMachine).region
-        listed = self._file_systems.listed(60)
-        return any(found.id == disk.id and written in (None, found.region) for found in listed)
+        return rental.machine_as(LambdaMachine).region in (None, disk.region)
 
     def attach_disk(self, instance_id: str, order: Order, report: Report) -> str:
         """Returns the folder at which Lambda has mounted the volume since the launch."""

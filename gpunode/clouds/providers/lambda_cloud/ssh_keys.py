@@ -2,6 +2,7 @@
 
 from gpunode.clouds import pace
 from gpunode.clouds.errors import Gone, Retryable
+from gpunode.clouds.providers.lambda_cloud.accounts import Account
 from gpunode.clouds.providers.lambda_cloud.api import LambdaApi, Named, NotFound, Refused
 from gpunode.keys import ssh_keys
 from gpunode.state.rental import PREFIX, Order
@@ -15,7 +16,13 @@ class SshKeys:
         self._listed = pace.SingleFlightCache(lambda: list(api.rows(Named, _PATH)))
 
     def of_node(self, token: str) -> list[Named]:
-        return [found for found in self._listed.get() if found.name == f"{PREFIX}-{token}"]
+        return [
+            found for found in self._listed.get() if found.name.startswith(f"{PREFIX}-{token}-")
+        ]
+
+    def show(self, account: Account) -> bool:
+        """Says whether an entry was made for that account, which proves that this is the one."""
+        return any(found.name.endswith(f"-{account.key_digest}") for found in self._listed.get(60))
 
     def prepare(self, order: Order) -> str:
         """Makes sure of the node's entry, and returns its name."""
@@ -24,7 +31,8 @@ class SshKeys:
             return next(iter(self.of_node(order.token)), None)
 
         public_key = ssh_keys.load(order.private_key).public
-        body = {"name": f"{PREFIX}-{order.token}", "public_key": public_key}
+        name = f"{PREFIX}-{order.token}-{Account.read(order.account).key_digest}"
+        body = {"name": name, "public_key": public_key}
         return (look() or self._api.make(Named, _PATH, body, look)).name
 
     def delete(self, key: Named) -> None:
