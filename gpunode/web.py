@@ -59,10 +59,13 @@ def _is_exempt(host: str, port: int, entry: str) -> bool:
 
 def proxy_for(url: str) -> Proxy | None:
     """Returns the proxy for a URL. Loopback gets none, since it would mean the proxy's host."""
-    parts, named = urllib.parse.urlsplit(url), urllib.request.getproxies()
+    parts = urllib.parse.urlsplit(url)
     host = (parts.hostname or "").rstrip(".")
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    exempt = ["localhost", "127.0.0.0/8", "::1", *re.findall(r"[^,\s]+", named.get("no", ""))]
+    if any(_is_exempt(host, port, entry) for entry in ("127.0.0.0/8", "localhost", "::1")):
+        return None
+    named = urllib.request.getproxies()
+    exempt = re.findall(r"[^,\s]+", named.get("no", ""))
     kind = next((kind for kind in (parts.scheme, "all") if named.get(kind, "").strip()), None)
     if not kind or any(_is_exempt(host, port, entry) for entry in exempt):
         return None

@@ -18,12 +18,12 @@ SOURCES = [
 ]
 # Docker is also a program that a node may have, whichever cloud it is on.
 ON_NODES = ("gpunode/node/", "gpunode/common/", "gpunode/preflight/", "gpunode/plan/engines/")
+NO_KEYWORD = r"(?!(?-i:lambda)( [^:'\"]*)?: )lambda"
 
 
-def code_of(path):
+def code_of(text, suffix):
     """The file without its comments and docstrings, which may tell of any cloud."""
-    text = (REPOSITORY / path).read_text()
-    if path.suffix != ".py":
+    if suffix != ".py":
         return re.sub(r"#.*", "", text)
     tree = ast.parse(text)
     for node in ast.walk(tree):
@@ -32,18 +32,25 @@ def code_of(path):
     return ast.unparse(tree)
 
 
-@pytest.fixture(scope="module")
-def code():
-    return {path.as_posix(): code_of(path) for path in SOURCES}
+def test_only_pythons_keyword_does_not_name_lambda():
+    for code in ("f(lambda: 1)", "f(lambda one, *two: 1)"):
+        assert not re.search(NO_KEYWORD, code, re.IGNORECASE)
+    for code in ("{'lambda': 1}", "'Lambda: no'", "f'lambda:{id}'", "if lambda_cloud: pass"):
+        assert re.search(NO_KEYWORD, code, re.IGNORECASE)
 
 
 @pytest.mark.parametrize("name", registry.CLOUDS)
-def test_only_a_clouds_own_files_name_it(code, name):
-    pattern, others = name, ()
+def test_only_a_clouds_own_files_name_it(name):
+    pattern, others = NO_KEYWORD if name == "lambda" else name, ()
     if name == "docker":
         pattern, others = r"(?-i:'docker')|providers\.docker|DockerMachine", ON_NODES
-    naming = {path for path, text in code.items() if re.search(pattern, text, re.IGNORECASE)}
-    assert f"gpunode/spec/providers/{name}.py" in naming
+    naming = {
+        path.as_posix()
+        for path in SOURCES
+        if name in (text := (REPOSITORY / path).read_text()).lower()  # to parse few files
+        and re.search(pattern, code_of(text, path.suffix), re.IGNORECASE)
+    }
+    assert f"{registry.CLOUDS[name].spec.replace('.', '/')}.py" in naming
     assert {path for path in naming if name not in path and not path.startswith(others)} == set()
 
 
@@ -54,7 +61,7 @@ def imported_by(script, *arguments):
 
 def test_help_names_the_clouds_and_imports_none():
     words = imported_by("from gpunode.cli import main; main()", "init", "--help")
-    assert "hyperstack" in words
+    assert set(registry.CLOUDS) <= {word.strip(",.") for word in words}
     assert not {"gpunode.spec.providers.rented", "gpunode.clouds"} & set(words)
 
 

@@ -5,8 +5,10 @@ import os
 import select
 import socket
 import socketserver
+import ssl
 import threading
 
+import httpx
 import pytest
 import requests
 
@@ -16,6 +18,8 @@ from gpunode.common.errors import GpunodeError
 from gpunode.models.lookup import look_up
 from gpunode.models.query import Query
 from gpunode.remote import binaries
+from tests.support import assets
+from tests.support.downloads import Downloads
 
 DEAD = "socks://user:hunter2@127.0.0.1:1/"
 GNOME = {
@@ -121,3 +125,20 @@ def test_a_socks_proxy_that_stays_silent_is_given_up(variables):
         variables(all_proxy=f"socks://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(web.ProxyProblem, match="does not speak SOCKS"):
             web.client(timeout=0.1).get("http://far.invalid")
+
+
+def test_a_redirect_from_plain_http_to_https_is_verified(variables, downloads, tmp_path):
+    pem = tmp_path / "server.pem"
+    assets.run(
+        *("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=files"),
+        *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", pem, "-out", pem),
+    )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    with Downloads(tls=tls) as secure:
+        downloads.redirects["/a"] = secure.add_file("a", b"content")["url"]
+        with web.client() as http, pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY"):
+            http.get(f"{downloads.url}/a", follow_redirects=True)
+        variables(SSL_CERT_FILE=str(pem))
+        with web.client() as http:
+            assert http.get(f"{downloads.url}/a", follow_redirects=True).content == b"content"

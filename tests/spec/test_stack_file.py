@@ -1,4 +1,5 @@
 # ruff: noqa: E501  (the tables have one case a line)
+import functools
 import json
 
 import jsonschema
@@ -131,10 +132,18 @@ def test_destinations(text, parts):
     assert parse_destination(text) == parts
 
 
+@functools.cache
+def editor():
+    """Makes and checks the schema once, which takes far longer than to use it."""
+    kind = jsonschema.validators.validator_for(schema := reference.editor_schema())
+    kind.check_schema(schema)
+    return kind(schema)
+
+
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_the_examples_fit_the_schema_and_can_be_planned(path):
     content = yaml.safe_load(path.read_text())
-    jsonschema.validate(content, reference.editor_schema())
+    editor().validate(content)
     keys = {key.removeprefix("gpunode:"): value for key, value in content["config"].items()}
     assert plan(**keys, folder=REPOSITORY, secrets={"sudo": "x", "registry_token": "y"}).nodes
 
@@ -142,7 +151,7 @@ def test_the_examples_fit_the_schema_and_can_be_planned(path):
 def test_the_schema_flags_a_misspelt_key():
     content = {"config": {"gpunode:groups": {"g": {"machine": "local", "cuont": 1}}}}
     with pytest.raises(jsonschema.ValidationError, match="cuont"):
-        jsonschema.validate(content, reference.editor_schema())
+        editor().validate(content)
 
 
 def test_a_stale_reference_fails_the_check(tmp_path):

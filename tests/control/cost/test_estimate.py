@@ -125,6 +125,7 @@ def test_compacting_and_merging_with_the_old_copy_keep_the_sums(sightings):
         assert [*total[:2], total.usd] == pytest.approx([*before[:2], before[4]], abs=0.1)
 
 
+@pytest.mark.slow("thirty months of intervals")
 def test_the_record_stops_growing():
     record, sizes = record_of((0, True)), []
     for month in range(30):
