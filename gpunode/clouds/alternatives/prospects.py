@@ -45,8 +45,8 @@ def _judge_by_name(rental: Rental) -> None:
     """Holds the written GPUs against the models, so that being sold out hides no misfit."""
     written, count = rental.shape.get("gpu") or [], max(rental.gpu_counts)
     names = written if isinstance(written, list) else [str(written)]
-    cards = [gpus.by_name(name, count) for name in names]
-    if all(cards):
+    cards = [gpus.largest_meant_by(name, count) for name in names]
+    if all(cards) and not rental.shape.get("min_vram_gb"):  # a host may have enlarged a card
         suitable([Offer("", f"{count}x {c.name}", 0, gpus=c) for c in cards if c], rental)
 
 

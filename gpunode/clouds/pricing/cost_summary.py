@@ -29,6 +29,14 @@ def _balances(forecast: Forecast) -> Iterator[str]:
                 )
 
 
+def _other_account_keys(node: NodePlan) -> list[str]:
+    """Names the keys to whole accounts that the node would hold under another entry."""
+    rentals = (e.rental for e in node.entries if e.parking.enforced_by == "node")
+    keys = (r.machine.NODE_KEY for r in rentals if r and r.provider != node.provider)
+    texts = (key.description for key in keys if key and key.scope == "account")
+    return [f"{node.group}: under another entry, a node holds {t}" for t in dict.fromkeys(texts)]
+
+
 def cost_summary(nodes: list[NodePlan], forecast: Forecast) -> list[str]:
     groups: dict[str, str] = {}
     lines = []
@@ -37,6 +45,7 @@ def cost_summary(nodes: list[NodePlan], forecast: Forecast) -> list[str]:
         if node.parking.has_watchdog and node.group not in groups:
             key = node.rental.machine.NODE_KEY if node.rental else None
             groups[node.group] = limits.describe(node, key.description if key else "", price)
+            groups[node.group] += "".join(f"\n{line}" for line in _other_account_keys(node))
             if node.scale:
                 count = sum(other.group == node.group for other in nodes)
                 pool = wording.describe(node.group, node.scale, count, bool(node.cluster))
