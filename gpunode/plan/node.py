@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from gpunode.plan import gpu_needs, wiped_disk
+from gpunode.plan import gpu_needs
 from gpunode.plan.drafts import Draft
 from gpunode.plan.environment import Environment
 from gpunode.plan.nodes import BASE, EndpointPlan, NodePlan, waiting_for
@@ -19,6 +19,7 @@ from gpunode.plan.steps import (
     metrics,
     router,
     volume,
+    wiped_disk,
     wireguard,
 )
 from gpunode.plan.steps.limits import plan_parking, with_limits
@@ -154,8 +155,7 @@ def plan_node(draft: Draft, stack: Stack, environment: Environment, problems: Pr
         )
         for engine in engines
     ]
-    parking = plan_parking(draft, environment, problems)
-    wiped_disk.check(draft, parking, problems)
+    parking = wiped_disk.checked(draft, plan_parking(draft, environment, problems), problems)
     if rental := plan_rental(draft, needs, parking, stack, environment, problems):
         rental = rental.model_copy(update={"opened": access.cloud_rules(draft, stack)})
     login = _login(draft, stack, problems)

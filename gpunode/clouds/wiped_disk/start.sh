@@ -74,7 +74,7 @@ add_what_the_image_lacks() {
     for pause in 0 5 15; do
         rest $pause
         apt-get -qq update
-        apt-get -qq install --no-install-recommends "$@" && return
+        apt-get -qq install --no-install-recommends "$@" >/dev/null && return
     done
 }
 
@@ -115,7 +115,7 @@ cd /
 # A container whose command has ended is started again with its disk.
 if [ ! -e "$here/ready" ]; then
     set_up_mount || give_up "$mount is not mounted, or is full"
-    restore_packages </dev/null
+    restore_packages </dev/null >/dev/null
     add_what_the_image_lacks </dev/null || give_up "sshd and Python could not be installed"
 fi
 has_its_gpus || give_up "it has got no GPU, or too few"

@@ -62,15 +62,10 @@ def _is_a_refusal(body: Json) -> bool:
 
 def _reason(body: Json) -> str:
     errors = body.get("errors")
-    for place in (
-        body,
-        body.get("error"),
-        errors[0] if errors and isinstance(errors, list) else {},
-    ):
-        for name in ("msg", "message", "detail") if isinstance(place, dict) else ():
-            if place.get(name):
-                return str(place[name])
-    return ""
+    places = [body, body.get("error"), *(errors if isinstance(errors, list) else ())]
+    names = ("msg", "message", "detail")
+    texts = (place.get(name) for place in places if isinstance(place, dict) for name in names)
+    return str(next(filter(None, texts), ""))
 
 
 def _send(key: Key, call: Call, headers: dict[str, str]) -> Message:

@@ -239,7 +239,8 @@ def _missing_folders(keys: Iterable[str]) -> set[Path]:
 def _make_folders(folders: Iterable[Path], owner: tuple[int, int] | None) -> None:
     for folder in sorted(folders):
         folder.mkdir(exist_ok=True)
-        if owner:
+        status = folder.lstat()
+        if owner and owner != (status.st_uid, status.st_gid):  # some volumes refuse any chown
             os.chown(folder, *owner, follow_symlinks=False)
 
 

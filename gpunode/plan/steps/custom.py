@@ -4,11 +4,11 @@ import graphlib
 
 from gpunode.common.errors import suggestion
 from gpunode.common.params.custom import CustomContext, CustomParams
-from gpunode.plan import uploads, wiped_disk
+from gpunode.plan import uploads
 from gpunode.plan.drafts import Draft
 from gpunode.plan.environment import Environment
 from gpunode.plan.nodes import BASE
-from gpunode.plan.steps import kinds
+from gpunode.plan.steps import kinds, wiped_disk
 from gpunode.plan.steps.step import StepPlan
 from gpunode.spec.loading.problems import KeyPath, Problems
 from gpunode.spec.stack import Group, Stack

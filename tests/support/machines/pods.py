@@ -9,9 +9,11 @@ from tests.support.machines.guests import Relay
 from tests.support.machines.hosts import BRIDGE, FOLDER, NET, Host, numbers, rig
 
 _ports = itertools.count(40022)
-# As users find RunPod's MooseFS: all is root's, all may write all, and chown is refused.
-_OWNERLESS = ["--force-user=root", "--force-group=root", "--perms=a+rwX", "--chown-deny"]
-_OWNERLESS += ["--chgrp-deny", "--create-as-mounter", "--multithreaded"]
+# MooseFS with `noowner` and `mapall`, which is how RunPod's users describe their volumes: each
+# user owns every file, and chown is refused even to root.
+_SYSTEM_USERS = ",".join(map(str, [0, *range(980, 1000)]))
+_OWNERLESS = [f"--mirror={_SYSTEM_USERS}", "--perms=a+rwX", "--chown-deny", "--chgrp-deny"]
+_OWNERLESS += ["--create-as-mounter", "--multithreaded", "--xattr-none", "-o", "big_writes"]
 # What Ubuntu's image has none of.
 BARE = ["openssh-server", "openssh-sftp-server", "openssh-client", "python3"]
 BARE += ["python3-minimal", "python3.11", "python3.11-minimal", "libpython3-stdlib"]

@@ -56,13 +56,14 @@ def _writes(group: Group, folder: str) -> Iterator[_Write]:
                 yield _Write(["agents", name, "files", path], f"is outside {folder}", fix, True)
 
 
-def check(draft: Draft, parking: Parking, problems: Problems) -> None:
+def checked(draft: Draft, parking: Parking, problems: Problems) -> Parking:
+    """Returns the parking with its loss, for which `park` asks and `resume` runs an `up`."""
     group, machine = draft.group, draft.group.machine
     if not (isinstance(machine, RentedMachine) and (folder := machine.LASTING_FOLDER)):
-        return
+        return parking
     wipe = f"a stop on {machine.TITLE} wipes the machine's own disk"
     is_refused = parking.is_planned and not machine.disposable
-    for write in _writes(group, folder):
+    for write in (writes := list(_writes(group, folder))):
         key = [*draft.path, *write.key]
         if is_refused:
             leave = "or set disposable: true in machine, which does it again after each stop"
@@ -75,3 +76,8 @@ def check(draft: Draft, parking: Parking, problems: Problems) -> None:
     if is_outside and (is_refused or group.scale or group.volume):
         text = f"is outside {folder}, and {wipe}; remove it, or write a folder in {folder}"
         problems.add([*draft.path, "models_dir"], text)
+    # The node itself runs the other steps again, but may thereby lose what they have gathered.
+    lost = [write.key[1] for write in writes if write.needs_up or not machine.disposable]
+    names = ["the models"] * bool(is_outside) + [f"the work of {name}" for name in lost]
+    loss = f"parking wipes {', '.join(dict.fromkeys(names))}" if names else parking.loss
+    return parking.model_copy(update={"loss": loss})
