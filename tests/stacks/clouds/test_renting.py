@@ -13,6 +13,9 @@ from gpunode.clouds.providers.docker.cloud import _ENTRY_POINT
 from gpunode.keys.ssh_keys import generate
 from gpunode.remote import pool
 from gpunode.state.login import Login
+from tests.simulators.lambda_cloud import Lambda
+from tests.simulators.runpod import RunPod
+from tests.simulators.server import TIME_SCALE
 from tests.support import gpus
 from tests.support.machines import docker
 from tests.support.nodes import MACHINES
@@ -36,9 +39,25 @@ def note(stack):
     return stack.gpunode("ssh", "chat-0", "cat ~/note").split()
 
 
-@pytest.mark.parametrize("provider", MACHINES)
-def test_a_killed_up_is_adopted_or_swept(stack, clouds, provider):
-    cloud = clouds[provider]
+@pytest.fixture
+def cloud(request, provider, stack, hosts):
+    if not (kind := {"lambda": Lambda, "runpod": RunPod}.get(provider)):
+        yield request.getfixturevalue(provider)
+        return
+    with kind(hosts) as simulator:
+        stack.environment |= simulator.environment | {"GPUNODE_TIME_SCALE": str(TIME_SCALE)}
+        yield simulator
+
+
+@pytest.mark.parametrize(
+    "provider",
+    [
+        "hyperstack",
+        "vast",
+        *(pytest.param(p, marks=pytest.mark.soak) for p in ("lambda", "runpod")),
+    ],
+)
+def test_a_killed_up_is_adopted_or_swept(stack, cloud, provider):
     stack.configure({"chat": group(provider)})
 
     def killed_up(moment):

@@ -1,10 +1,13 @@
 """A real preview of every stack file that a user may copy: the examples, `init`'s and the docs'."""
 
+import contextlib
 import re
 
 from gpunode.common.errors import GpunodeError
 from gpunode.plan import models
 from tests.simulators.hyperstack import Hyperstack
+from tests.simulators.lambda_cloud import Lambda
+from tests.simulators.runpod import RunPod
 from tests.simulators.server import TIME_SCALE
 from tests.simulators.vast import Vast
 from tests.support import gpus, manual, programs, shapes
@@ -20,15 +23,18 @@ def renamed(title, group):
     return f"{re.sub(r'[^a-zA-Z0-9]+', '-', title)[-40:].strip('-')}-{group}"
 
 
+def _harmless(machine, nobody):
+    if isinstance(machine, list):
+        return [_harmless(entry, nobody) for entry in machine]
+    if machine["provider"] == "openstack":
+        return {key: value for key, value in (machine | ON_THE_RIG).items() if value}
+    return machine | {"ssh_config": str(nobody)} if machine["provider"] == "ssh" else machine
+
+
 def adapted(title, keys, nobody):
     """Its groups, named after the file, with no host that a preview could reach."""
     for name, group in keys["groups"].items():
-        machine = group["machine"]
-        if machine["provider"] == "openstack":
-            machine = {key: value for key, value in (machine | ON_THE_RIG).items() if value}
-        elif machine["provider"] == "ssh":
-            machine = machine | {"ssh_config": str(nobody)}
-        yield renamed(title, name), group | {"machine": machine}
+        yield renamed(title, name), group | {"machine": _harmless(group["machine"], nobody)}
 
 
 def stacks(folder):
@@ -72,8 +78,11 @@ def test_every_stack_file_has_a_preview(stack, downloads, control_plane, tmp_pat
     stack.pulumi("config", "set-all", "--path", *pairs)
     path = stack.folder / f"Pulumi.{stack.name}.yaml"
     empty = path.read_text()
-    with Hyperstack() as hyperstack, Vast() as vast, Project(control_plane, tmp_path) as openstack:
-        stack.environment |= hyperstack.environment | vast.environment | openstack.environment
+    with contextlib.ExitStack() as running:
+        simulators = [running.enter_context(kind()) for kind in (Hyperstack, Lambda, RunPod, Vast)]
+        openstack = running.enter_context(Project(control_plane, tmp_path))
+        for cloud in (*simulators, openstack):
+            stack.environment |= cloud.environment
         stack.environment |= {
             "GPUNODE_TIME_SCALE": str(TIME_SCALE),
             "DOCKER_HOST": "tcp://127.0.0.1:1",
@@ -85,4 +94,5 @@ def test_every_stack_file_has_a_preview(stack, downloads, control_plane, tmp_pat
             publish(models.queries(planned).values(), downloads)
             changes = stack.configure(**keys).preview().changes
             assert {changes[node.name] for node in planned} == {"create"}
-        assert hyperstack.changes() == vast.changes() == openstack.leftovers() == []
+        assert [call for cloud in simulators for call in cloud.changes()] == []
+        assert openstack.leftovers() == []
