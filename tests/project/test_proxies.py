@@ -18,9 +18,12 @@ from gpunode.common.errors import GpunodeError
 from gpunode.models.lookup import look_up
 from gpunode.models.query import Query
 from gpunode.remote import binaries
+from gpunode.spec.providers import registry
 from tests.support import assets
 from tests.support.downloads import Downloads
+from tests.support.stacks import CLOUD_PREFIXES, CLOUD_URLS, NOWHERE
 
+KEYS = {name: spec.API_KEY.variable for name, spec in registry.specs().items() if spec.API_KEY}
 DEAD = "socks://user:hunter2@127.0.0.1:1/"
 GNOME = {
     "http_proxy": "http://proxy.invalid:8080/",
@@ -106,11 +109,11 @@ def test_a_socks_proxy_is_used(variables, downloads, socks, scheme):
 
 
 @pytest.mark.parametrize("proxy", [DEAD, "http://user:hunter2@127.0.0.1:1", "ftp://a:hunter2@b:x"])
-@pytest.mark.parametrize("asked", ["vast", "hyperstack", "openstack", "model", "agent"])
+@pytest.mark.parametrize("asked", [*KEYS, "openstack", "model", "agent"])
 def test_a_proxy_that_does_not_work_is_named(variables, tmp_path, asked, proxy):
     far = "http://far.invalid"
-    variables(all_proxy=proxy, VAST_URL=far, HYPERSTACK_API_URL=far, OS_AUTH_URL=f"{far}/v3")
-    variables(VAST_API_KEY="k", HYPERSTACK_API_KEY="k", OS_TOKEN="t", OS_PROJECT_ID="p")
+    variables(all_proxy=proxy, OS_AUTH_URL=f"{far}/v3", OS_TOKEN="t", OS_PROJECT_ID="p")
+    variables(**dict.fromkeys(CLOUD_URLS, far), **dict.fromkeys(KEYS.values(), "k"))
     with pytest.raises(GpunodeError, match=r"all_proxy.*; .*unset") as raised:
         if asked == "model":
             raise GpunodeError(model_at(far).problem)
@@ -118,6 +121,24 @@ def test_a_proxy_that_does_not_work_is_named(variables, tmp_path, asked, proxy):
             binaries._download(far, tmp_path / "program")
         clouds.connect(asked, lambda key: None).carrying("token")
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_the_tests_lead_every_cloud_nowhere(variables, monkeypatch, name):
+    asked = []
+
+    def stop(url):
+        asked.append(url)
+        raise web.ProxyProblem("nothing is sent")
+
+    assert KEYS[name].startswith(CLOUD_PREFIXES) and KEYS[name] not in os.environ
+    monkeypatch.setattr(web, "proxy_for", stop)
+    variables(**{KEYS[name]: "k"})
+    cloud = clouds.connect(name, lambda key: None)
+    for call in (cloud.find_account, lambda: cloud.carrying("token")):
+        with contextlib.suppress(GpunodeError):
+            call()
+    assert asked and all(url.startswith(f"{NOWHERE}/") for url in asked)
 
 
 def test_a_socks_proxy_that_stays_silent_is_given_up(variables):
