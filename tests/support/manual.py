@@ -24,7 +24,7 @@ def _keys(content):
     rest = {key: value for key, value in content.items() if not key.startswith("gpunode:")}
     if rest and all(isinstance(group, dict) and "machine" in group for group in rest.values()):
         return keys | {"groups": rest}
-    assert set(rest) <= set(Group.model_fields), rest
+    assert set(rest) <= {field.alias or name for name, field in Group.model_fields.items()}, rest
     group = _USUAL | (_WITH_OWN_KEYS if {"limits", "scale"} & set(rest) else {}) | rest
     return {"groups": {"chat": group}} | ({"router": {}} if "scale" in rest else {}) | keys
 
