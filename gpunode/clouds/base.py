@@ -84,7 +84,7 @@ class Cloud(abc.ABC):
     """The client of one account. A subclass names its model, as in `class A(Cloud, spec=Model)`.
 
     It must implement the six abstract methods. The hooks after them adjust how a machine is
-    rented, and do nothing by default. All else is in `gpunode.clouds.capabilities`.
+    rented, and most do nothing by default. All else is in `gpunode.clouds.capabilities`.
     """
 
     SPEC: ClassVar[type[RentedMachine]]
@@ -152,6 +152,14 @@ class Cloud(abc.ABC):
         """Returns the id of the credentials' account, or nothing if the cloud has no accounts."""
         return ""
 
+    def expect_account(self, account: str) -> None:
+        """Refuses the key of another account, in which all our machines would seem to be gone."""
+        if account and (found := self.account()) not in (account, ""):
+            raise BadKey(
+                f"this is {self.TITLE}'s account {found}, and the node is in {account}; "
+                "use that account's key"
+            )
+
     def user(self, instance: Instance) -> str:
         """Returns the login that the machine's image comes with."""
         return "root"
@@ -169,7 +177,7 @@ class Cloud(abc.ABC):
         return
 
     def drift(self, instance: Instance, order: Order) -> list[str]:
-        """Names what `configure`, or attaching the volume, would have to mend."""
+        """Names what `configure`, `settle` or attaching the volume would have to mend."""
         return []
 
     def satisfied_keys(self, instance: Instance | None, before: Rental, rental: Rental) -> set[str]:
@@ -215,11 +223,3 @@ class Cloud(abc.ABC):
         except CloudError:
             self.instances()  # raises if the key is no good at all
             return ""
-
-    def expect_account(self, account: str) -> None:
-        """Refuses the key of another account, in which all our machines would seem to be gone."""
-        if account and (found := self.account()) not in (account, ""):
-            raise BadKey(
-                f"this is {self.TITLE}'s account {found}, and the node is in {account}; "
-                "use that account's key"
-            )

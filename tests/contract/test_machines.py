@@ -19,7 +19,9 @@ from gpunode.state import properties
 from gpunode.state.login import Login
 from gpunode.state.resources.machine import rental_of
 from tests.simulators.hyperstack import Hyperstack
-from tests.simulators.server import TIME_SCALE
+from tests.simulators.lambda_cloud import Lambda
+from tests.simulators.runpod import L40S, RTX_4090, RunPod
+from tests.simulators.server import ALWAYS, TIME_SCALE
 from tests.simulators.toy import Toy
 from tests.simulators.vast import Vast
 from tests.support import assets, vault
@@ -59,6 +61,34 @@ def real():
     return Kind(counted(REAL), environment, engine, {"max_usd_per_hour": cap})
 
 
+def hyperstack_moves(cloud):
+    cloud.prices["L40"] += 0.25
+    cloud.sold_out.add("n3-H100x1")
+
+
+def lambda_moves(cloud):
+    cloud.prices["gpu_1x_a10"] += 25
+    cloud.sold_out.add("gpu_1x_h100_pcie")
+
+
+def runpod_moves(cloud):
+    cloud.prices[RTX_4090] += 0.25
+    cloud.sold_out |= {L40S, "EU-RO-1"}
+
+
+# Each public cloud's simulator, how its market moves, and how often it shows which faults.
+SIMULATORS = {
+    "hyperstack": (Hyperstack, hyperstack_moves, {}),
+    "lambda": (Lambda, lambda_moves, {}),
+    "runpod": (RunPod, runpod_moves, {"no_stock": 1, "short_pages": ALWAYS}),
+    "vast": (
+        Vast,
+        lambda cloud: cloud.add_offer(0.05),
+        {"no_way_out": 1, "keys_of_the_hosts_user": ALWAYS},
+    ),
+}
+
+
 def simulated(name, request, resources):
     hosts = None if name == "local" else request.getfixturevalue("hosts")
     address = {"local": "127.0.0.1", "docker": docker.GATEWAY}.get(name, BRIDGE)
@@ -83,20 +113,14 @@ def simulated(name, request, resources):
     if name == "toy":
         cloud = resources.enter_context(Toy(hosts))
         return Kind(counted("toy", timeouts=PATIENT), environment | cloud.environment, cloud=cloud)
-    cloud = resources.enter_context({"hyperstack": Hyperstack, "vast": Vast}[name](hosts))
-    if name == "vast":
-        cloud.switch_on("no_way_out", 1)
-        cloud.switch_on("keys_of_the_hosts_user")
-
-    def move_market():
-        if name == "vast":
-            cloud.add_offer(0.05)
-        else:
-            cloud.prices["L40"] += 0.25
-            cloud.sold_out.add("n3-H100x1")
-
+    simulator, moves, faults = SIMULATORS[name]
+    cloud = resources.enter_context(simulator(hosts))
+    for fault, times in faults.items():
+        cloud.switch_on(fault, times)
     group = counted(MACHINES[name], timeouts=PATIENT)
-    return Kind(group, environment | cloud.environment, cloud=cloud, move_market=move_market)
+    return Kind(
+        group, environment | cloud.environment, cloud=cloud, move_market=lambda: moves(cloud)
+    )
 
 
 @pytest.fixture(params=KINDS)

@@ -16,7 +16,9 @@ from pathlib import Path
 
 from gpunode.remote.errors import Refused, Unreachable
 from tests.simulators.server import Answer, Dropped, Simulator, route
+from tests.support import gpus
 from tests.support.machines.hosts import FOLDER
+from tests.support.machines.pods import Pod
 
 POD, VOLUME = r"/v2/pods/(\w+)", r"/v2/network-volumes/(\w+)"
 RTX_4090, L40S = "NVIDIA GeForce RTX 4090", "NVIDIA L40S"
@@ -81,7 +83,7 @@ _OF_A_START = (
     "start_without_gpu",
     "start_omits_gpu",
     "start_hides_lost_gpu",
-    "gpu_memory_full",
+    "gpu_memory_full",  # with `hosts`
 )
 _WITHOUT_GPU = {"start_without_gpu", "start_omits_gpu", "start_hides_lost_gpu"}
 
@@ -137,6 +139,7 @@ class RunPod(Simulator):
         *_QUIRKS,
         *_OF_A_START,
         "no_stock_for_large_disks",
+        "ssh_needs_its_flag",
         "create_reply_lost",
         "slashes_dropped",
         "new_pod_not_found",
@@ -239,7 +242,6 @@ class RunPod(Simulator):
             with self.lock:
                 told = (f'"{name}";r={r};t={t}' for name, (r, t) in self._quotas().items())
                 answer.headers["RateLimit"] = ", ".join(told)
-        request.answer = answer
         raise answer
 
     def admit(self, request):
@@ -331,8 +333,6 @@ class RunPod(Simulator):
         return self._folders[-1]
 
     def _boot(self, pod):
-        from tests.support.machines.pods import Pod
-
         if pod["id"] not in self.guests:
             ports, keeps_owners = [self._server.server_port], "mount_keeps_owners" in pod["_faults"]
             self.guests[pod["id"]] = Pod(pod["_folder"], ports=ports, keeps_owners=keeps_owners)
@@ -345,6 +345,9 @@ class RunPod(Simulator):
             path=(mounts.get("persistent") or mounts["network"][0])["path"],
             gpus=0 if pod["_start"] & _WITHOUT_GPU else pod["gpu"]["count"],
         )
+        if "gpu_memory_full" in pod["_start"]:
+            smi = gpus.nvidia_smi(pod["gpu"]["count"], free=600)
+            gpus.put(container, "/usr/bin/nvidia-smi", smi)
         port = 1 if "ssh_silent" in pod["_faults"] else container.port
         pod.update(_address=(container.ip, port), _is_booting=False)
 
@@ -545,7 +548,8 @@ class RunPod(Simulator):
         volume = "network" in mounts and self._volume(request, mounts["network"][0]["volumeId"])
         place, gpu, count = self._place(body, volume), body["gpu"], body["gpu"].get("count", 1)
         faults = {fault for fault in _QUIRKS if self.strikes(fault)}
-        faults |= {"ssh_silent"} if place in self.bad_hosts else set()
+        lacks_flag = not body.get("startSsh") and self.strikes("ssh_needs_its_flag")
+        faults |= {"ssh_silent"} if place in self.bad_hosts or lacks_flag else set()
         oldest = _version(gpu.get("minCudaVersion", "0"))
         cuda = next(v for v, free in self.cuda_versions.items() if free and _version(v) >= oldest)
         command = {key: body.get(key, []) for key in ("entrypoint", "cmd")}

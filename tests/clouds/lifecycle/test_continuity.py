@@ -53,6 +53,9 @@ def edited(node, keys, group=None, past=None, **stack):
         ("hyperstack", {"flavor": None, "gpu": "H100"}, {"flavor": "n3-H100x1"}),
         ("hyperstack", {}, {"image": DEFAULT_IMAGE}),
         ("hyperstack", {"image": DEFAULT_IMAGE}, {}),
+        ("runpod", {}, {"gpu": ["NVIDIA GeForce RTX 4090", "L40S"], "region": "eu-ro-1"}),
+        ("runpod", {}, {"gpu": None, "min_vram_gb": 20, "image": "ubuntu:24.04"}),
+        ("runpod", {}, {"disk_gb": 50, "container_disk_gb": 20}),
     ],
     indirect=["cloud"],
 )

@@ -7,9 +7,17 @@ import pytest
 
 from gpunode.clouds import http
 from gpunode.common.errors import GpunodeError
+from tests.clouds.lifecycle.kinds import KINDS
 from tests.support.nodes import Node
 
 WAYS = ["reply lost", "500 before", "500 after", "429", "killed"]
+CASES = {
+    f"{name}-{number}": (name, *case)
+    for name, kind in KINDS.items()
+    for number, case in enumerate(kind.cases)
+}
+
+pytestmark = pytest.mark.slow("a new node for each call")
 
 
 class Killed(BaseException):
@@ -48,15 +56,17 @@ def interrupted(cloud, monkeypatch):
 
 @pytest.mark.parametrize("operation", ["up", "destroy"])
 @pytest.mark.parametrize("way", WAYS)
-def test_up_ends_with_one_machine_and_destroy_with_none(cloud, interrupted, clock, operation, way):
+@pytest.mark.parametrize(("cloud", "group", "keys"), CASES.values(), ids=CASES, indirect=["cloud"])
+def test_up_ends_with_one_machine_and_destroy_with_none(
+    cloud, group, keys, interrupted, clock, operation, way
+):
     chance, number = random.Random(f"{cloud.name} {operation} {way}"), 0
-    group = {"volume": {"size_gb": 10, "keep": False}} if cloud.name == "hyperstack" else {}
     while True:
         cloud.reset()
         cloud.listing_delay = chance.choice([0, 0, 4, 15])
-        if cloud.name == "hyperstack" and chance.random() < 0.5:
-            cloud.switch_on("duplicate_name_refused")
-        node = Node(cloud.name, group)
+        for fault in (fault for fault in cloud.kind.unsure if chance.random() < 0.5):
+            cloud.switch_on(fault)
+        node = Node(cloud.name, group, **keys)
         if operation == "destroy":
             node.up()
         if not interrupted(getattr(node, operation), number, way):
@@ -68,6 +78,7 @@ def test_up_ends_with_one_machine_and_destroy_with_none(cloud, interrupted, cloc
             assert [str(machine["id"]) for machine in cloud.machines()] == [
                 node.machine["instance"]
             ]
+            assert len(getattr(cloud, "volumes", ())) <= 1
         node.destroy()
         assert cloud.leftovers() == [], f"call {number}"
         number += 1

@@ -1,4 +1,4 @@
-"""Parking and resuming on both simulated clouds."""
+"""Parking and resuming on each simulated cloud that can."""
 
 import pytest
 
@@ -8,21 +8,12 @@ from gpunode.clouds.pricing.cost_summary import cost_summary
 from gpunode.clouds.pricing.forecast import forecast
 from gpunode.common.step_errors import StepError
 from gpunode.node.limits import self_stop
+from tests.clouds.lifecycle.kinds import is_parked, status
 from tests.support.nodes import MACHINES, Node, new_process
 from tests.support.plans import plan
 
 PARKED = {"state": "parked"}
 MANUAL = {"limits": {"resume": "manual"}}
-PRICES = {"hyperstack": (1.00672, 0.009677), "vast": (0.4125, 0.0125)}
-
-
-def status(cloud):
-    [found] = cloud.machines()
-    return found.get("status") or found["intended_status"]
-
-
-def is_parked(cloud):
-    return status(cloud) in ("HIBERNATED", "stopped")
 
 
 def change(node, group=None, stack=None, **machine):
@@ -54,14 +45,14 @@ def test_parked_and_back(cloud):
     node = Node(cloud.name).up()
     first = dict(node.machine)
     change(node, PARKED)
-    assert is_parked(cloud) and node.machine["usd_per_hour"] == PRICES[cloud.name][1]
+    assert is_parked(cloud) and node.machine["usd_per_hour"] == cloud.kind.prices[1]
     cloud.calls.clear()
     change(node, PARKED)
     assert cloud.changes() == [] and is_parked(cloud)
     change(node)
     assert not is_parked(cloud) and not node.machine["parked"]
     assert (node.machine["instance"], node.machine["generation"]) == (first["instance"], 1)
-    assert node.machine["usd_per_hour"] == PRICES[cloud.name][0]
+    assert node.machine["usd_per_hour"] == cloud.kind.prices[0]
     change(node, PARKED).destroy()
     assert cloud.leftovers() == []
 
@@ -120,9 +111,8 @@ def test_a_preview_prices_parking_and_resuming(cloud, parks):
         result = forecast([nodes[0].rental], node.stack_token, provider.connect)
         return result.prices["chat-0"], "\n".join(cost_summary(nodes, result))
 
-    node, (running, parked) = Node(cloud.name).up(), PRICES[cloud.name]
-    lasts = {"hyperstack": "$50.00 lasts 2d1h", "vast": "$25.00 lasts 2d12h"}[cloud.name]
-    assert lasts in preview({})[1]
+    node, (running, parked) = Node(cloud.name).up(), cloud.kind.prices
+    assert cloud.kind.balance_lasts in preview({})[1]
     assert preview(PARKED)[0] == parked
     parks(node)
     price, said = preview({})
@@ -144,6 +134,7 @@ def test_a_failed_resume_cancels_the_start_and_loses_nothing(vast, fault):
     assert change(node).machine["instance"] == str(vast.machines()[0]["id"])
 
 
+@pytest.mark.parametrize("cloud", ["hyperstack", "vast"], indirect=True)
 def test_if_taken_replaces_only_when_another_can_be_had(cloud, said):
     keys = {"if_taken": "replace"}
     node = change(Node(cloud.name, **keys).up(), PARKED, **keys)

@@ -1,4 +1,4 @@
-"""A pool's Machine on both simulated clouds, which something else parks and starts."""
+"""A pool's Machine on each simulated cloud, which something else parks and starts."""
 
 import pytest
 
@@ -61,7 +61,7 @@ def test_an_edit_of_the_machine_neither_starts_nor_parks_it(cloud, refreshes):
             node.refresh()
         edit(node, labels=[f"now-{state}"])
         assert power(node).look().state == state and node.machine["generation"] == 0
-        assert f"now-{state}" in str(cloud.machines())
+        assert (f"now-{state}" in str(cloud.machines())) == cloud.kind.edits_labels
 
 
 def test_the_stack_file_parks_it_at_its_present_address_and_does_not_wake_it(cloud, drained):

@@ -9,10 +9,11 @@ import pytest
 from dynamic_providers._shared import cloud as provider
 from gpunode.clouds.errors import BadKey, BootFailed, CloudError, Gone, NoStock
 from gpunode.clouds.lifecycle.power import Power, handle_of
+from tests.clouds.lifecycle.kinds import is_parked
 from tests.support.nodes import Node, new_process
 
 QUIET = SimpleNamespace(progress=print, note=print, warn=print)
-BOOT_SECONDS = 3  # of both simulators
+BOOT_SECONDS = 3  # of each simulator
 
 
 def power_of(node, **more):
@@ -21,7 +22,7 @@ def power_of(node, **more):
 
 def routers_power(cloud, node):
     client, [machine] = provider.of(node.machine), cloud.machines()
-    if "_api_key" not in machine:
+    if client.SPEC.NODE_KEY.scope == "account" or not client.SPEC.NODE_KEY.can_start:
         return power_of(node, credentials=client.account_key())
     key = client.router_key(node.machine["instance"], "", lambda path: f"{machine['_api_key']}\n")
     return power_of(node, credentials=key)
@@ -36,8 +37,7 @@ def parked(cloud, name, is_routers=False):
 
 
 def bills(cloud):
-    [found] = cloud.machines()
-    return (found.get("status") or found["intended_status"]) not in ("HIBERNATED", "stopped")
+    return not is_parked(cloud)
 
 
 @pytest.mark.parametrize("is_routers", [False, True])
@@ -47,13 +47,14 @@ def test_a_wake_is_one_call_and_follows_the_address(cloud, clock, is_routers):
     clock.sleep(10)
     began, seen = clock.now(), power.start(QUIET)
     # Vast.ai answers about one instance only every two seconds.
-    assert clock.now() - began <= BOOT_SECONDS + (2.1 if is_routers else 1.1)
+    assert clock.now() - began <= BOOT_SECONDS + (2.1 if is_routers else cloud.kind.wake_lag)
     address = f"{node.machine['address'].partition('@')[0]}@{seen.place[0]}:{seen.place[1]}"
     assert address != node.machine["address"]
     cloud.log_in(address, None)
     assert power.start(QUIET) == power.look() == seen and seen.state == "running"
     assert cloud.starts == {machine["id"]: 1} and cloud.throttled == 0
-    assert not is_routers or all(f"/{machine['id']}" in call.path for call in cloud.calls)
+    if is_routers and cloud.name != "runpod":  # there one list serves all nodes
+        assert all(f"/{machine['id']}" in call.path for call in cloud.calls)
 
 
 def test_a_handle_is_the_same_parked_and_running(cloud):
@@ -130,6 +131,8 @@ def test_a_taken_gpu_leaves_no_start_queued(cloud, clock, is_routers):
         ("vast", {"start_never_scheduled": 1}),
         ("vast", {"start_queued": 1, "stop_fails": 1}),
         ("hyperstack", {"restore_falls_back": 1}),
+        ("runpod", {"start_without_gpu": 1}),
+        ("runpod", {"start_omits_gpu": 1}),
     ],
 )
 def test_a_start_that_is_accepted_and_gets_no_gpu_is_given_up_soon(request, clock, name, faults):

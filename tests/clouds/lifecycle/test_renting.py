@@ -1,12 +1,14 @@
-"""Renting and destroying, on both simulated clouds."""
+"""Renting and destroying, on each simulated cloud."""
 
 import pytest
 
 from dynamic_providers import machine
 from gpunode.clouds.errors import BadKey, CloudError
+from gpunode.spec.providers import registry
+from tests.clouds.lifecycle.kinds import EVERY_CLOUD
 from tests.support.nodes import Node, new_process
 
-KEY = {"hyperstack": "HYPERSTACK_API_KEY", "vast": "VAST_API_KEY"}
+pytestmark = EVERY_CLOUD
 
 
 def test_a_clean_life_keeps_to_the_rate_limit(cloud, clock):
@@ -46,8 +48,8 @@ def test_a_double_that_shows_only_later_is_drift(cloud, clock):
 
 
 def test_no_money_is_said_plainly(cloud):
-    cloud.switch_on("no_money")
-    with pytest.raises(CloudError, match=r"add credit to the account\. No machine is left"):
+    cloud.switch_on(cloud.kind.no_money)
+    with pytest.raises(CloudError, match=rf"{cloud.kind.no_money_advice}\. No machine is left"):
         Node(cloud.name).up()
 
 
@@ -59,11 +61,11 @@ def test_a_failed_delete_says_what_bills(cloud):
     assert "machine" in node.state
 
 
-@pytest.mark.parametrize(("key", "said"), [("revoked", "--run-program"), ("other", "account 2")])
+@pytest.mark.parametrize(("key", "said"), [("revoked", "--run-program"), ("other", "account 0*2")])
 def test_a_bad_key_or_another_accounts_proves_nothing_gone(cloud, monkeypatch, key, said):
     node = Node(cloud.name).up()
     cloud.accounts["other"] = 2
-    monkeypatch.setenv(KEY[cloud.name], key)
+    monkeypatch.setenv(registry.spec_of(cloud.name).API_KEY.variable, key)
     for operation in (node.refresh, node.destroy):
         with pytest.raises(BadKey, match=said):
             operation()
@@ -88,24 +90,24 @@ def test_stacks_of_one_name_do_not_see_each_other(cloud):
 
 def test_a_leftover_of_another_shape_is_not_adopted(cloud):
     first = Node(cloud.name).up()
-    change = {"flavor": "n3-H100x1"} if cloud.name == "hyperstack" else {"disk_gb": 80}
-    second = Node(cloud.name, stack_token=first.stack_token, **change).up()
+    second = Node(cloud.name, stack_token=first.stack_token, **cloud.kind.other_shape).up()
     assert second.machine["instance"] != first.machine["instance"]
     assert len(cloud.machines()) == 1
 
 
-def test_labels_change_in_place(cloud):
+def test_another_label_needs_no_other_machine(cloud):
     node = Node(cloud.name).up()
     node.rental = Node(cloud.name, labels=["team-a"]).rental
     node.up()
     [found] = cloud.machines()
-    assert "team-a" in found.get("labels", found.get("label")) and cloud.created == 1
+    assert ("team-a" in str(found)) == cloud.kind.edits_labels and cloud.created == 1
 
 
-def test_a_refresh_of_many_nodes_is_one_list(cloud):
+def test_a_refresh_of_many_nodes_shares_its_lists(cloud):
     nodes = [Node(cloud.name).up() for _ in range(5)]
     new_process()
     cloud.calls.clear()
     for node in nodes:
         assert machine.LIFECYCLE.read(node.machine)["condition"] == "running"
-    assert len({call.path for call in cloud.calls}) == 1 and len(cloud.calls) <= 2
+    assert len({call.path for call in cloud.calls}) == cloud.kind.lists
+    assert len(cloud.calls) <= 2 * cloud.kind.lists

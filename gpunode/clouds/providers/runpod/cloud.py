@@ -20,7 +20,7 @@ from gpunode.clouds.capabilities import (
     Then,
 )
 from gpunode.clouds.errors import CloudError, NoStock, no_key
-from gpunode.clouds.providers.runpod import boot, catalog, prices, storage
+from gpunode.clouds.providers.runpod import accounts, boot, catalog, prices, storage
 from gpunode.clouds.providers.runpod.api import GRAPHQL, REST, Denied, Pod, Rejected, RunPodApi
 from gpunode.common import Json
 from gpunode.common.node_key import Key, RouterKey
@@ -90,6 +90,7 @@ class RunPod(
         super().__init__()
         self._url, self._key = url, key
         self._api = RunPodApi(url, {"Authorization": f"Bearer {key}"})
+        self._accepted: set[str] = set()  # accounts, as the state has them
         self._catalog = catalog.Catalog(self._api)
         self._storage = storage.Storage(
             self._api, lambda: [instance.details for instance in self._instances.get()]
@@ -106,10 +107,17 @@ class RunPod(
         return url.rstrip("/").removesuffix(REST), key.strip()
 
     def find_account(self) -> str:
-        if account := self._api.account():
-            return account.id
-        self.instances()  # raises if the key is no good at all
-        return ""
+        if not (account := self._api.account()):
+            self.instances()  # raises if the key is no good at all
+        return str(accounts.identity(account.id if account else "", self._key))
+
+    def expect_account(self, account: str) -> None:
+        # Once is enough, or a `destroy` would refuse the key after deleting the last pod.
+        if account and account not in self._accepted:
+            accounts.expect_same(
+                account, self.account(), lambda: bool(self.instances(60) or self._storage.ours())
+            )
+            self._accepted.add(account)
 
     # Pods.
 
@@ -153,6 +161,7 @@ class RunPod(
             **({"dataCenterIds": [place.data_center]} if place.data_center else {}),
             "disk": machine.container_disk_gb,
             "ports": ["22/tcp"],
+            "startSsh": True,  # the documentation demands it; it keeps our `PUBLIC_KEY`
             **boot.fields(order, place.gpu_count, self._url + REST, self._url + GRAPHQL),
             "mounts": self._mounts(place, order),
         }
@@ -307,9 +316,15 @@ class RunPod(
                 f"a volume that the node does not use may bill ({error}); see gpunode audit"
             )
 
+    def drift(self, instance: Instance, order: Order) -> list[str]:
+        spare = self._storage.spare(order.token, pace.POLL_SECONDS)
+        unused = (volume for volume in spare if volume.id != instance.details.volume_id)
+        return [f"an earlier try left the empty volume {volume.id}" for volume in unused]
+
     def cleanup(self, rental: Rental, token: str | None) -> None:
         if token:
-            self._storage.discard(token, with_data=True, but=rental.volume and rental.volume.name)
+            adopted = rental.volume.name if rental.volume else None
+            self._storage.discard(token, with_data=True, but=adopted)
 
 
 CLOUD = RunPod

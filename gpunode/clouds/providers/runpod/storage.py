@@ -77,6 +77,10 @@ class Storage:
         """Finds the node's own volume, if one may hold data."""
         return next(iter(self._owned(_Owner(token, is_new=False), oldest)), None)
 
+    def spare(self, token: str, oldest: float = 0) -> list[Volume]:
+        """Lists the node's volumes that are still empty."""
+        return self._owned(_Owner(token, is_new=True), oldest)
+
     def written(
         self, rental: Rental, known_id: str | None = None, oldest: float = 0
     ) -> Volume | None:
@@ -121,7 +125,7 @@ class Storage:
         After a lost reply, the next call finds the volume by its token.
         """
         size = size_gb(order)
-        spare = self._owned(_Owner(order.token, is_new=True))
+        spare = self.spare(order.token)
         existing = self.existing(order, pace.POLL_SECONDS)
         if existing and existing.data_center == data_center:
             if existing.size < size and not order.volume:
