@@ -129,7 +129,7 @@ def keep_code(archive: bytes) -> None:
                 part.vault.restore()
         (new := mount.FOLDER / "new-code.zip").write_bytes(archive)
         status, lines = output_of("sh", mount.SIGNED, "put", new, found.machine_folder / "code")
-        if status:
+        if status and not mount.CODE.exists():  # older code will do until there is room again
             raise StepError(f"{found.path} cannot be written; free some space there", lines)
         new.replace(mount.CODE)
 

@@ -218,7 +218,11 @@ def _run(args: protocol.RunArgs, emit: Callable[[protocol.RunEvent], None]) -> p
     if action == "remove" and outcome.get("result") is not None:
         files.remove(stored.folder)
     if outcome.get("result") is not None:  # a step is done only once a stop cannot undo it
-        keeping.save(layout)
+        try:
+            keeping.save(layout)
+        except StepError:
+            if step["kind"] != "limits":  # or the node would be parked before anyone can make room
+                raise
     return outcome
 
 
