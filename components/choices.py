@@ -15,9 +15,10 @@ from dynamic_providers._pulumi import values
 from dynamic_providers.choice import Choice
 from dynamic_providers.choice_claim import ChoiceClaim
 from gpunode.plan.nodes import NodePlan, by_choice
+from gpunode.state.resources.choice import Decision
 from gpunode.state.resources.machine import MachineInputs
 
-Declare = Callable[[NodePlan, pulumi.Resource | None], None]  # takes the node's Choice, if any
+Declare = Callable[[NodePlan, FleetContext], None]
 
 
 def _machine(plan: NodePlan, context: FleetContext) -> MachineInputs:
@@ -50,60 +51,68 @@ def _choices(nodes: Sequence[GpuNode], context: FleetContext) -> dict[str, Choic
     return made
 
 
-async def _chosen(plans: list[NodePlan], choices: dict[str, Choice]) -> list[NodePlan]:
-    """Returns the plans under the entry that was rented, or raises why there is none."""
-    names = ", ".join(plan.name for plan in plans)
-    entry = plans[0].entry
-    for plan in (plan for plan in plans if plan.round and plan.round.is_due):
-        assert plan.round
-        made = choices[plan.name]
-        decision = await settled(made.decision)
-        if not decision or await settled(made.round) != plan.round.number:
-            raise pulumi.RunError(f"{names}: no entry of machine was chosen")
-        if failure := decision["failure"]:
-            lines = "".join(f"\n  {line}" for line in failure.split("\n"))
-            raise pulumi.RunError(f"{names}: no entry of machine could be rented:{lines}")
-        entry = int(decision["entry"] or entry)
-    return [plan if plan.entry == entry else plan.on_entry(entry) for plan in plans]
-
-
-def after(choice: pulumi.Resource | None, plan: NodePlan, context: FleetContext) -> FleetContext:
+def _after(choice: Choice, plan: NodePlan, context: FleetContext, has_run: bool) -> FleetContext:
     """Returns the context in which a node's own resources come after its Choice, and go before."""
-    if not choice:
-        return context
     token = pulumi.Output.all(context.cleared_token, choice.urn).apply(lambda both: str(both[0]))
-    context = dataclasses.replace(context, cleared_token=token)
-    has_rented = plan.round and plan.round.candidates
-    return dataclasses.replace(context, obstacle=lambda group: "") if has_rented else context
+    if not (plan.round and plan.round.candidates):
+        return dataclasses.replace(context, cleared_token=token)
+    # Without its token, no resource can rent past a Choice that has failed or been skipped.
+    token = token if has_run else values.unknown(choice)
+    return dataclasses.replace(context, cleared_token=token, obstacle=lambda group: "")
+
+
+async def _decision(plans: list[NodePlan], choices: dict[str, Choice]) -> Decision | None:
+    """Returns nothing after a failure, `--target`, or in a `destroy --run-program`."""
+    decision = None
+    for plan in plans:
+        if plan.round and plan.round.is_due:
+            decision = await settled(choices[plan.name].decision)
+            if await settled(choices[plan.name].round) != plan.round.number:
+                return None
+    return decision
+
+
+def _on_its_entry(plan: NodePlan, decision: Decision | None) -> NodePlan:
+    if not (plan.round and plan.round.candidates):
+        return plan
+    if decision:
+        return plan.on_entry(int(decision["entry"] or plan.entry))
+    # Another plugin would make a machine's parts without a token, and is never the first entry.
+    return plan.on_entry(0) if plan.rental and plan.rental.machine.PLUGIN else plan
+
+
+def _failure(plans: list[NodePlan], decision: Decision) -> str:
+    lines = "".join(f"\n  {line}" for line in decision["failure"].split("\n"))
+    return f"{', '.join(plan.name for plan in plans)}: no entry of machine could be rented:{lines}"
 
 
 def declare_all(nodes: dict[str, GpuNode], context: FleetContext, declare: Declare) -> None:
     """Returns once every node is declared. While it waits for one, Pulumi sets up the others."""
-    waiting: dict[asyncio.Future[list[NodePlan]], list[NodePlan]] = {}
+    waiting: dict[asyncio.Future[Decision | None], list[NodePlan]] = {}
     choices: dict[str, Choice] = {}
     failures: list[str] = []
 
-    def declare_together(plans: list[NodePlan]) -> None:
+    def declare_together(plans: list[NodePlan], has_run: bool) -> None:
         for plan in sorted(plans, key=lambda p: bool(p.cluster and p.cluster.head == p.name)):
-            declare(plan, choices.get(plan.name))
+            choice = choices.get(plan.name)
+            declare(plan, _after(choice, plan, context, has_run) if choice else context)
 
     for plans in by_choice(node.plan for node in nodes.values()):
         choices |= _choices([nodes[plan.name] for plan in plans], context)
         if any(p.round and p.round.is_due for p in plans) and not pulumi.runtime.is_dry_run():
-            waiting[asyncio.ensure_future(_chosen(plans, choices))] = plans
+            waiting[asyncio.ensure_future(_decision(plans, choices))] = plans
         else:
-            declare_together(plans)
+            declare_together(plans, has_run=True)
     while waiting:
         # Declaring may wait for an Output, so it is done here and never in two tasks at once.
         done, _ = values.wait_for(asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED))
         for future in done:
-            plans = waiting.pop(future)
-            if isinstance(error := future.exception(), pulumi.RunError):
-                failures.append(str(error))
-                for plan in plans if context.routing else ():
-                    assert context.routing
-                    context.routing.leave_out(plan.name)
+            plans, decision = waiting.pop(future), future.result()
+            if decision and decision["failure"]:
+                failures.append(_failure(plans, decision))
+                if context.routing:
+                    context.routing.leave_out(plan.name for plan in plans)
             else:
-                declare_together(future.result())
+                declare_together([_on_its_entry(plan, decision) for plan in plans], bool(decision))
     if failures:
         raise pulumi.RunError("\n".join(sorted(failures)))

@@ -96,11 +96,10 @@ class Fleet(pulumi.ComponentResource):
         engines = engines_by_node(plan.nodes)
         self.nodes = {node.name: GpuNode(node, inside) for node in plan.nodes}
 
-        def declare(chosen: NodePlan, choice: pulumi.Resource | None) -> None:
+        def declare(chosen: NodePlan, context: FleetContext) -> None:
             node, routing = self.nodes[chosen.name], fleet_context.routing
             if routing:
                 routing.add_plan(chosen)
-            context = choices.after(choice, chosen, fleet_context)
             node.declare(chosen, context, clusters.get(chosen.group), keyring, engines)
             if routing:
                 routing.add_parts(chosen.name, _parts(node))
@@ -111,7 +110,8 @@ class Fleet(pulumi.ComponentResource):
         machines = [node.machine for node in self.nodes.values() if node.machine.disks]
         disks = {identity: disk for machine in machines for identity, disk in machine.disks.items()}
         staying = [node.first_name for node in plan.nodes if node.rental]
-        Disks(f"{name}/disks", disks, [settled(m.id) for m in machines], staying, inside)
+        gone = [node.first_name for node in plan.nodes if _has_lost_its_disk(node)]
+        Disks(f"{name}/disks", disks, [settled(m.id) for m in machines], staying, gone, inside)
         ledger.declare(f"{name}/ledger", self.nodes, self)
         expect_applied(self.nodes.values())
         described = asyncio.ensure_future(self._describe_nodes())
@@ -171,6 +171,13 @@ def _parts(node: GpuNode) -> NodeParts:
     machine = node.machine
     address = machine.login.get("address", "")
     return NodeParts(machine.instance, machine.route, address, machine.prices, pending)
+
+
+def _has_lost_its_disk(node: NodePlan) -> bool:
+    """Says whether a Choice rents for a node whose own disk has gone with its machine."""
+    before = node.past and node.past.rental
+    is_due = node.round and node.round.candidates and not node.round.is_moving
+    return bool(is_due and before and not before.machine.LASTING_FOLDER)
 
 
 def plan_from_config(

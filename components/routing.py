@@ -6,7 +6,7 @@ the state last had it, so that a dead node keeps no table from the router.
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import pulumi
@@ -58,12 +58,13 @@ class Routing:
     def add_plan(self, plan: NodePlan) -> None:
         self._plans[plan.name] = plan
 
-    def leave_out(self, node: str) -> None:
-        """Takes a node that will not be declared, since no machine could be chosen for it."""
-        if (old := self._plans[node].past) and old.rental:
-            self._plans[node] = dataclasses.replace(self._plans[node], rental=old.rental)
-        self._hosts[node].set_result(None)
-        self._parts[node].set_result(None)
+    def leave_out(self, nodes: Iterable[str]) -> None:
+        """Takes nodes that will not be declared, since no machine could be rented for them."""
+        for node in nodes:
+            if (old := self._plans[node].past) and old.rental:
+                self._plans[node] = dataclasses.replace(self._plans[node], rental=old.rental)
+            self._hosts[node].set_result(None)
+            self._parts[node].set_result(None)
 
     def add_host(self, node: str, host: Host, is_parked: pulumi.Output[bool | None]) -> None:
         self._hosts[node].set_result((host, is_parked))

@@ -17,10 +17,12 @@ from dynamic_providers._shared.resource import StoredResource, later
 from dynamic_providers._shared.resource_log import ResourceLog
 from dynamic_providers._shared.run_state import this_run
 from gpunode.clouds.alternatives.choosing import Chooser, Member
+from gpunode.clouds.alternatives.prospects import entry_name
 from gpunode.common.errors import GpunodeError
 from gpunode.plan.nodes import NodePlan
+from gpunode.state.rental import dollars
 from gpunode.state.resources.choice import ChoiceInputs, ChoiceMember, ChoiceProperties, Decision
-from gpunode.state.resources.machine import MachineInputs, rental_of
+from gpunode.state.resources.machine import MachineInputs, MachineProperties, rental_of
 
 _Props = TypeVar("_Props", bound=MachineInputs)
 
@@ -32,12 +34,15 @@ def _completed(inputs: _Props, token: str, news: ChoiceInputs) -> _Props:
     return cast(_Props, {**inputs, **shared})
 
 
-def _member(member: ChoiceMember, news: ChoiceInputs) -> Member:
+def _member(
+    member: ChoiceMember, news: ChoiceInputs, rented: dict[tuple[str, str], MachineProperties]
+) -> Member:
+    """Each machine that is rented goes into `rented`, by its token and its entry."""
     token = member["token"]
     machines = {entry: _completed(its, token, news) for entry, its in member["machines"].items()}
 
     def rent(entry: str, account: str) -> None:
-        this_run().chosen[token] = machine.rent(machines[entry] | {"account": account})
+        rented[token, entry] = machine.rent(machines[entry] | {"account": account})
 
     give_up = None
     if leaving := member.get("leaving"):
@@ -63,11 +68,17 @@ def _decide(news: ChoiceInputs) -> Decision:
         raise GpunodeError("no cloud may be asked without a claim; run pulumi up without --target")
     if sum(_is_spent(member, news) for member in members):  # each also notes its start
         members = [member | {"machines": {}, "leaving": None} for member in members]
-    chooser = Chooser([_member(one, news) for one in members], cloud.connect, ResourceLog(news))
-    decision = chooser.choose()
-    if not decision["entry"]:
-        for member in members:
-            this_run().chosen.pop(member["token"], None)
+    rented: dict[tuple[str, str], MachineProperties] = {}
+    report = ResourceLog(news)
+    decision = Chooser([_member(m, news, rented) for m in members], cloud.connect, report).choose()
+    for member in members:
+        if made := rented.get((member["token"], decision["entry"])):
+            this_run().chosen[member["token"]] = made
+        if inputs := member["machines"].get(decision["entry"]):
+            rental = rental_of(inputs)
+            price = made and made["usd_per_hour"]
+            rate = f", which bills {dollars(price)} an hour" if price else ""
+            report.tell(f"{rental.node}: {entry_name(decision['entry'], rental)}{rate}")
     return decision
 
 

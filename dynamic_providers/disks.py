@@ -7,7 +7,7 @@ import pulumi
 from dynamic_providers._shared.lifecycle import Record
 from dynamic_providers._shared.resource import StoredResource, later
 from dynamic_providers._shared.resource_log import ResourceLog
-from gpunode.plan.losses import is_kept
+from gpunode.plan.losses import is_lost
 from gpunode.state.resources.fleet import DisksContext, DisksInputs, StoredDisk
 
 
@@ -15,9 +15,8 @@ class DisksLifecycle(Record[DisksInputs]):
     COMPARED = ("disks",)
 
     def check(self, olds: DisksInputs | None, news: DisksInputs) -> None:
-        staying = news["context"]["staying"]
         for identity, disk in (olds["disks"] if olds else {}).items():
-            if identity not in news["disks"] and not is_kept(identity, disk, staying):
+            if identity not in news["disks"] and is_lost(identity, disk, news["context"]):
                 ResourceLog(news).warn_untitled(
                     f"{disk['node']}: this change deletes {disk['title']}, and its data is lost"
                 )
@@ -33,12 +32,14 @@ class Disks(StoredResource, module="gpunode", name="Disks"):
         disks: Mapping[str, StoredDisk],
         machines: Sequence[pulumi.Input[str | None]],
         staying: Sequence[str],
+        gone: Sequence[str],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         # After the machines, so that an `up` which fails early leaves the warnings standing.
         context: DisksContext = {
             "machines": [later(machine) for machine in machines],
             "staying": list(staying),
+            "gone": list(gone),
         }
         inputs: DisksInputs = {"title": name, "disks": dict(disks), "context": context}
         super().__init__(LIFECYCLE, name, inputs, opts)

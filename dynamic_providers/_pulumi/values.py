@@ -17,6 +17,15 @@ def is_unknown(value: object) -> bool:
     return isinstance(value, Unknown)
 
 
+def unknown(source: pulumi.Resource) -> pulumi.Output[Any]:
+    """Returns an output like those of a resource that has failed or been skipped."""
+
+    async def given(value: T) -> T:
+        return value
+
+    return pulumi.Output({source}, given(None), given(False))
+
+
 def as_secret(value: object) -> object:
     """Marks a property that a provider returns as a secret."""
     return {rpc._special_sig_key: rpc._special_secret_sig, "value": value}

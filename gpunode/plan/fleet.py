@@ -158,6 +158,13 @@ def _plan_pass(
     return _Pass(nodes, router, problems)
 
 
+def _usual_entry(node: NodePlan) -> int:
+    """Guesses a node's entry without asking any cloud, which only the program does."""
+    before = node.past and node.past.rental
+    on_its_cloud = (e.entry for e in node.entries if before and e.provider == before.provider)
+    return next(on_its_cloud, 0) if node.former_entry is None else node.former_entry
+
+
 def _joined(passes: list[_Pass]) -> list[NodePlan]:
     """Returns each node's plan under the entry that it had, with those under all its entries."""
     plans: dict[tuple[str, str], list[NodePlan]] = {}
@@ -167,7 +174,7 @@ def _joined(passes: list[_Pass]) -> list[NodePlan]:
         dataclasses.replace(its[0], alternatives=its) if its[1:] else its[0]
         for its in plans.values()
     )
-    return [node.on_entry(node.former_entry or 0) for node in firsts]
+    return [node.on_entry(_usual_entry(node)) for node in firsts]
 
 
 def plan_fleet(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from gpunode.plan.nodes import NodePlan
 from gpunode.spec.loading.problems import Problems
 from gpunode.state.past import Past, PastNode
-from gpunode.state.resources.fleet import StoredDisk, is_volume
+from gpunode.state.resources.fleet import DisksContext, StoredDisk, is_volume
 
 
 def refuse_loss(node: NodePlan, old: PastNode, keys: Collection[str], problems: Problems) -> None:
@@ -62,3 +62,9 @@ def is_kept(identity: str, disk: StoredDisk, staying: Collection[str]) -> bool:
     """Says whether a disk that leaves the stack is kept. `staying` has the nodes' first names."""
     holds_models = is_volume(disk) and "/boot/" not in identity
     return bool(disk["keep"] or (holds_models and identity.partition("/")[0] in staying))
+
+
+def is_lost(identity: str, disk: StoredDisk, context: DisksContext) -> bool:
+    """Says whether this `up` deletes a disk that leaves the stack."""
+    is_gone = not is_volume(disk) and identity.partition("/")[0] in context.get("gone", [])
+    return not (is_gone or is_kept(identity, disk, context["staying"]))

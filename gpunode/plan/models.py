@@ -39,6 +39,8 @@ def _disk_verdicts(node: NodePlan, models: int) -> list[fit.Verdict]:
     if not node.rental:
         return []
     if volume := node.rental.volume:
+        if node.rental.machine.LASTING_FOLDER:  # the engines must lie there too
+            models += int(node.needs.software_gb * 1e9)
         return [*fit.judge_disk(models, volume.size_gb * fit.GIB, "a volume", "raise size_gb")]
     if (size := node.rental.machine.disk_size_gb) is None:
         return []

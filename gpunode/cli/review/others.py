@@ -7,7 +7,7 @@ from gpunode.cli.review.differences import Addresses, differences, without
 from gpunode.cli.review.effect import VERBS, Effect, Verb
 from gpunode.cli.review.resources import API_KEY, CERTIFICATE, AnyResource, Disks
 from gpunode.common.params.router import ROUTER_CLIENT
-from gpunode.plan.losses import is_kept
+from gpunode.plan.losses import is_kept, is_lost
 from gpunode.spec.providers import registry
 from gpunode.state.resources.fleet import is_volume
 
@@ -107,7 +107,8 @@ def of_disks(disks: Disks) -> Iterator[tuple[str, Effect]]:
         if identity not in after and is_kept(identity, disk, staying):
             yield disk["node"], Effect(Verb.KEPT, f"{disk['title']}, which goes on billing")
         elif identity not in after:
-            yield disk["node"], Effect(Verb.LOSES, disk["title"])
+            if not disks.new or is_lost(identity, disk, disks.new["context"]):
+                yield disk["node"], Effect(Verb.LOSES, disk["title"])
         elif disk["keep"] != after[identity]["keep"]:
             keep = f"keep: {str(after[identity]['keep']).lower()}"
             yield disk["node"], Effect(Verb.CHANGED, disk["title"], (keep,))

@@ -70,9 +70,8 @@ class Chooser:
                     member.give_up()
             for entry in entries:
                 if entry not in self._reasons and self._try(entry, entry == adopted):
-                    rental = self._rentals[entry]
-                    self._report.tell(f"{rental.node}: {prospects.entry_name(entry, rental)}")
-                    return {"entry": entry, "provider": rental.provider, "failure": ""}
+                    provider = self._rentals[entry].provider
+                    return {"entry": entry, "provider": provider, "failure": ""}
         lines = [f"{prospects.entry_name(e, r)}: {self._reasons[e]}" for e, r in self._listed()]
         if not has_any and any(member.give_up for member in self._members):
             lines.append("The old machine is kept.")

@@ -41,6 +41,7 @@ def is_volume(disk: StoredDisk) -> bool:
 class DisksContext(Context):
     machines: list[str | None]  # only so that the resource comes after them
     staying: list[str]  # the first names of the rented nodes
+    gone: NotRequired[list[str]]  # those of them whose own disk is gone already
 
 
 class DisksInputs(Inputs):

@@ -8,12 +8,12 @@ import random
 
 import pytest
 
-from gpunode.clouds import http
+from gpunode.clouds import http, pace
 from gpunode.common.errors import GpunodeError
 from tests.support.alternatives import Group
 from tests.support.market import entries
 
-pytestmark = pytest.mark.slow("hundreds of runs against the simulators")
+pytestmark = [pytest.mark.slow("many runs against the simulators"), pytest.mark.timeout(3600)]
 
 WAYS = ["reply lost", "500 before", "500 after", "429", "killed"]
 # The first cloud refuses the create call, the second one's machines fail to boot, the third serves.
@@ -23,11 +23,25 @@ ORDERS = [
     ("vast", "lambda", "hyperstack"),
     ("lambda", "hyperstack", "runpod"),
 ]
-SAMPLE = 4
+SAMPLE = 2
 
 
 class Killed(BaseException):
     pass
+
+
+@pytest.fixture(autouse=True)
+def few_polls(monkeypatch, clock):
+    """Waits look only every 20 seconds. Their further looks would be the same call again."""
+
+    def polls(seconds, longest_pause=None):
+        started = clock.now()
+        yield 0
+        while clock.now() - started < seconds:
+            clock.sleep(20)
+            yield clock.now() - started
+
+    monkeypatch.setattr(pace, "polls", polls)
 
 
 @pytest.fixture

@@ -66,12 +66,18 @@ def test_one_up_serves_from_the_third_entry_and_the_next_changes_nothing(stack, 
     assert "has no entry for the machine of chat-0" in without.text
 
     market["hyperstack"].remove(*market["hyperstack"].machines())
+    stack.configure({"chat": chat("vast", "hyperstack")})
+    skipping = stack.up("--target", "**::chat-0/claim", "--target", "**::chat-0/machine", ok=False)
+    assert "run pulumi up without --target" in skipping.text and market.machines() == []
     moved = stack.configure({"talk": chat("vast", "hyperstack", renamed_from="chat")}).up()
+    assert "is lost" not in moved.text.replace("; its disk is lost", "")
     assert moved.changes["talk-0/claim"] == "create-replacement"
     assert (market.leftovers().keys(), market.most) == ({"vast"}, 1)
     assert stack.status()["talk-0"]["status"] == "ready"
-    stack.destroy()
-    assert market.leftovers() == {}
+    market["vast"].remove(*market["vast"].machines())
+    before = market["vast"].created
+    stack.destroy("--run-program")  # the program then waits for a Choice that is never made
+    assert (market.leftovers(), market["vast"].created) == ({}, before)
 
 
 def test_a_node_that_waits_or_fails_holds_up_no_other(stack, market):
