@@ -75,6 +75,9 @@ class Chooser:
         lines = [f"{prospects.entry_name(e, r)}: {self._reasons[e]}" for e, r in self._listed()]
         if not has_any and any(member.give_up for member in self._members):
             lines.append("The old machine is kept.")
+        if lines and (provider := self._members[0].kept_on):
+            title = registry.spec_of(provider).TITLE
+            lines.append(f"Its disk ties the node to {title}; disposable: true there gives it up.")
         return {"entry": "", "provider": "", "failure": "\n".join(lines)}
 
     def _listed(self) -> list[tuple[str, Rental]]:

@@ -90,9 +90,12 @@ def _may_hold_data(old: PastNode) -> bool:
 
 
 def has_lasting_disk(old: PastNode, connect: Connect) -> bool:
-    """Says whether the node has data on a disk of its own that has outlived its machine."""
+    """Says whether the node has a disk of its own that outlives its machines.
+
+    That counts as data whatever the steps say, since an `up` without a machine resets those.
+    """
     assert old.rental
-    if not old.used:
+    if not old.rental.machine.LASTING_FOLDER:
         return False
     with contextlib.suppress(CloudError):
         cloud = connect(old.rental.provider, old.rental.place)
@@ -102,10 +105,11 @@ def has_lasting_disk(old: PastNode, connect: Connect) -> bool:
 
 def would_lose(old: PastNode, keys: set[str], connect: Connect) -> set[str]:
     """Returns those of the changed keys that would delete a disk with data."""
-    if not (old.rental and keys and old.used):
+    if not (old.rental and keys):
         return set()
     if boot := old.rental.boot_volume:
-        return set() if boot.keep else keys & old.rental.machine.BOOT_VOLUME_KEYS
+        is_safe = boot.keep or not _may_hold_data(old)
+        return set() if is_safe else keys & old.rental.machine.BOOT_VOLUME_KEYS
     if _may_hold_data(old) and state_of(old, connect) != "gone":
         return keys
     # Such a disk goes with the node's Claim, which only another cloud or place replaces.

@@ -8,6 +8,8 @@ from tests.support.alternatives import Group
 from tests.support.market import entries
 from tests.support.nodes import MACHINES
 
+pytestmark = pytest.mark.slow("four simulators, and waits that poll")
+
 THREE = ("hyperstack", "runpod", "vast")
 NORWAY = MACHINES["hyperstack"] | {"region": "NORWAY-1"}
 
@@ -191,7 +193,8 @@ def test_the_disk_that_outlives_a_pod_ties_its_node_too(market):
     [volume] = cloud.volumes
     cloud.remove(*cloud.machines())
     market.sell_out("runpod")
-    with pytest.raises(GpunodeError, match="nothing that fits is in stock"):
+    group.used.clear()  # as after an `up` with `state: parked`
+    with pytest.raises(GpunodeError, match="Its disk ties the node to RunPod"):
         group.up()
     for written in (entries("vast", "hyperstack"), MACHINES["vast"]):
         with pytest.raises(SpecError, match="disposable: true"):
