@@ -37,7 +37,6 @@ def interrupted(cloud, monkeypatch):
                 raise Killed
 
     monkeypatch.setattr(http.Api, "_once", mortal)
-    monkeypatch.setattr("httpx._transports.default.create_ssl_context", lambda **options: None)
 
     def run(operation, number, way):
         number += len(cloud.calls)

@@ -35,6 +35,7 @@ def seen_by_others(node):
     return [node.machine[key] for key in ("generation", "usd_per_hour", "prices", "route")]
 
 
+@pytest.mark.slow("every moment in turn")
 def test_no_moment_of_a_park_or_a_wake_is_a_change(cloud, clock, said):
     node = pooled(cloud.name).up()
     first, states = seen_by_others(node), set()

@@ -92,6 +92,7 @@ def test_one_that_is_parking_finishes_that_first(cloud):
 
 
 @pytest.mark.parametrize("fault", ["429", "500 before", "500 after", "lost"])
+@pytest.mark.slow("every call in turn")
 def test_a_wake_survives_a_fault_in_any_call(cloud, fault):
     _, power, _ = parked(cloud, cloud.name)
     for number in itertools.count():

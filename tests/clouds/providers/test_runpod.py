@@ -17,6 +17,8 @@ from tests.simulators.runpod import L40S, RTX_4090
 from tests.support.nodes import Node, new_process
 from tests.support.plans import plan
 
+pytestmark = pytest.mark.slow("a node for each of RunPod's faults")
+
 QUIET = SimpleNamespace(progress=print, note=print, warn=print)
 PARKED = {"state": "parked"}
 PERSISTENT = {"region": "US-TX-4"}  # it has no network volumes
@@ -32,7 +34,7 @@ def offers(group=None, **keys):
 
 
 def change(node, group=None, **keys):
-    node.rental = Node("runpod", group, **keys).rental
+    node.rental = Node("runpod", {"timeouts": {"boot": "3m"}, **(group or {})}, **keys).rental
     node.refresh()
     return node.up()
 
