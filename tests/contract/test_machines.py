@@ -162,6 +162,16 @@ def it_parks_and_starts_without_pulumi(stack, kind):
         assert link.run("sh", "test -s ~/note").status == 0
 
 
+def the_audit_and_the_cost_know_all_that_bills(stack, outputs):
+    items = json.loads(stack.gpunode("audit", "--json"))
+    assert all(item["stack"] for item in items)
+    assert sum(item["usd_per_hour"] for item in items) == pytest.approx(
+        outputs.usd_per_hour, abs=1e-4
+    )
+    rows = json.loads(stack.gpunode("cost", "--json"))["nodes"]
+    assert [row["node"] for row in rows if row["usd"] > 0] == ["chat-0", "chat-1", "chat-2"]
+
+
 @pytest.mark.timeout(4 * 3600 if REAL else 900)
 def test_a_groups_life(kind, stack):
     def scale(count):
@@ -194,6 +204,10 @@ def test_a_groups_life(kind, stack):
     with stack.tunnel():
         for url in endpoint.urls.values():
             assert "Paris" in answer(url, outputs.api_key(), endpoint.models[0])
+
+    if isinstance(kind.cloud, RunPod):  # there a node has a volume that no resource stands for
+        assert len(kind.cloud.volumes) == 2
+        the_audit_and_the_cost_know_all_that_bills(stack, outputs)
 
     it_parks_and_starts_without_pulumi(stack, kind)
 
