@@ -43,7 +43,7 @@ class VolumeLifecycle(cloud.RentingLifecycle[VolumeInputs, VolumeProperties]):
         if disk and not may_be_attached:
             report.tell(f"{news['title']}: adopting {disk.name}, with what is on it")
         if disk and disk.size_gb != news["size_gb"]:
-            report.warn(f"{disk.name} keeps its {disk.size_gb} GB; {found.TITLE} cannot resize it")
+            report.warn(f"{disk.name} keeps its {disk.size_gb} GB; gpunode cannot resize it there")
         return {**news, "account": found.account(), "disk": disk.id if disk else known_id}
 
     def create(self, news: VolumeInputs) -> VolumeProperties:
