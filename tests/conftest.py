@@ -11,15 +11,26 @@ from tests.support.machines import openstack
 from tests.support.machines.hosts import BRIDGE, Hosts, network
 from tests.support.stacks import CLOUD_PREFIXES, CLOUD_URLS, NOWHERE, Stack
 
+_IP_LOOKUP = "GPUNODE_IP_LOOKUP_URL"
+
+
+def _cloud_variables():
+    return {k: os.environ[k] for k in os.environ if k.startswith((*CLOUD_PREFIXES, _IP_LOOKUP))}
+
+
+def _set_cloud_variables(wanted):
+    os.environ.update(wanted)
+    for name in _cloud_variables().keys() - wanted.keys():
+        del os.environ[name]
+
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 for name in ("SSH_AUTH_SOCK", "HF_TOKEN"):
     os.environ.pop(name, None)
 # Only scripts/contract may reach a real cloud. A key file in the home folder then leads nowhere.
 if "GPUNODE_CONTRACT_MACHINE" not in os.environ:
-    for name in [name for name in os.environ if name.startswith(CLOUD_PREFIXES)]:
-        del os.environ[name]
-    os.environ.update(dict.fromkeys([*CLOUD_URLS, "GPUNODE_IP_LOOKUP_URL"], NOWHERE))
+    _set_cloud_variables(dict.fromkeys([*CLOUD_URLS, _IP_LOOKUP], NOWHERE))
 # The tests start Python thousands of times, and Pulumi hundreds.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("GOGC", "400")
@@ -28,7 +39,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    text = "only one test with a real stack, and none with hosts or OpenStack"
+    text = "no slow test, none with hosts, one with a real stack, and one cloud for a test"
     parser.addoption("--quick", action="store_true", help=text)
     parser.addoption("--vm", action="store_true", help="only the story on a virtual machine")
     parser.addoption("--soak", action="store_true", help="also the cases that CI leaves out")
@@ -58,13 +69,22 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if item.get_closest_marker("soak") and not config.getoption("soak"):
             return False
-        if scheduling.needs_a_virtual_machine(item) != config.getoption("vm"):
-            return False
-        return scheduling.is_quick(item) or not config.getoption("quick")
+        return scheduling.needs_a_virtual_machine(item) == config.getoption("vm")
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    wanted = list(filter(is_wanted, items))
+    if config.getoption("quick"):
+        wanted = scheduling.quick(wanted)
+    config.hook.pytest_deselected(items=list(set(items) - set(wanted)))
+    items[:] = wanted
     scheduling.arrange(items)
+
+
+@pytest.fixture(autouse=True)
+def cloud_variables():
+    """`monkeypatch` may end after a simulator, and would then put that one's key and URL back."""
+    before = _cloud_variables()
+    yield
+    _set_cloud_variables(before)
 
 
 @pytest.fixture(scope="session")

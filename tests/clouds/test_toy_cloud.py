@@ -102,6 +102,7 @@ def test_the_stack_file_holds_its_key(toy):
     assert assets.run(sys.executable, "-c", script).split() == ["toy", "hidden"]
 
 
+@pytest.mark.slow("processes of its own")
 def test_the_audit_finds_its_machine_and_deletes_it(toy, tmp_path):
     def audit(*arguments):
         # It has no other cloud's credentials, and no project.

@@ -25,6 +25,7 @@ for name in sys.argv[1:]:
 POSIX_ONLY = ("gpunode.node", "gpunode.remote.ssh.sshd")  # on nodes, and for `provider: local`
 
 
+@pytest.mark.slow("a process that imports everything")
 def test_no_module_of_the_operator_imports_what_windows_lacks():
     packages = ("components", "dynamic_providers", "gpunode")
     paths = (path for package in packages for path in (REPOSITORY / package).rglob("*.py"))

@@ -111,6 +111,7 @@ def test_it_follows_a_moved_port_and_stays_for_other_changes(pinned, server, lin
         assert tunnel.wait(10) and echoes(tunnel.local_port)
 
 
+@pytest.mark.slow("ssh and sshd")
 @pytest.mark.parametrize("is_picked", [True, False])
 def test_it_is_not_open_while_a_stranger_has_its_port(pinned, server, line, echo, is_picked):
     login = pinned(address=through(line, server))
@@ -175,6 +176,7 @@ def test_a_refused_key_is_tried_seldom_enough_for_sshd(pinned, server, echo):
         assert tunnel.wait(60) and time.monotonic() - refused > penalties.PAUSE_SECONDS / 2
 
 
+@pytest.mark.slow("ssh and sshd")
 def test_a_jump_host_needs_no_shell_of_the_user(pinned, server, echo, tmp_path, monkeypatch):
     monkeypatch.setenv("SHELL", "/usr/sbin/nologin")
     with Sshd(tmp_path / "jump", server.authorized.read_text()) as jump:
@@ -196,6 +198,7 @@ def test_a_key_that_others_may_read_works_after_its_files_are_gone(login_with, t
             assert all(echoes(tunnel.local_port, bytes(50_000)) for _ in range(10))
 
 
+@pytest.mark.slow("ssh and sshd")
 def test_a_passphrase_comes_from_the_users_program(pinned, server, echo, tmp_path, monkeypatch):
     server.authorized.write_text(make_key(tmp_path / "locked", passphrase="sesame"))
     login = pinned(key_file=f"{tmp_path}/locked")
@@ -209,6 +212,7 @@ def test_a_passphrase_comes_from_the_users_program(pinned, server, echo, tmp_pat
         assert echoes(tunnel.local_port)
 
 
+@pytest.mark.slow("ssh and sshd")
 def test_an_agent_signs_and_its_many_keys_hide_no_key_file(pinned, server, echo, tmp_path):
     place, keys = tmp_path / "agent", [tmp_path / f"key{number}" for number in range(7)]
     public = [make_key(path) for path in keys]

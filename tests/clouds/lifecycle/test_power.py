@@ -219,6 +219,7 @@ def test_a_machine_is_gone_only_in_its_own_account(cloud):
     assert cloud.created == 1
 
 
+@pytest.mark.slow("hundreds of polls")
 def test_several_nodes_are_followed_within_the_rate_limit(cloud, clock):
     nodes = [Node(cloud.name).up() for _ in range(4)]
     powers, cloud.throttled = [*map(power_of, nodes)], 0

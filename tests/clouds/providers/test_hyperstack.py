@@ -71,6 +71,7 @@ def test_a_lasting_fault_is_named_and_leaves_no_machine(hyperstack, fault, said,
     assert (hyperstack.machines(), hyperstack.volumes, hyperstack.created) == ([], {}, made)
 
 
+@pytest.mark.slow("hundreds of polls")
 def test_a_build_that_outlasts_the_wait_is_named_and_then_adopted(hyperstack, clock):
     hyperstack.switch_on("slow_build", 1)
     slow = node()
@@ -82,6 +83,7 @@ def test_a_build_that_outlasts_the_wait_is_named_and_then_adopted(hyperstack, cl
     assert (hyperstack.created, rules(hyperstack.machines()[0])) == (1, ["198.51.100.1/32"])
 
 
+@pytest.mark.slow("hundreds of polls")
 def test_what_never_goes_stays_in_the_state(hyperstack):
     hyperstack.switch_on("endless_volume_delete")
     with pytest.raises(CloudError, match="is not gone yet"):

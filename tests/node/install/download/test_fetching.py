@@ -136,6 +136,7 @@ def test_answers_that_name_no_size_or_a_wrong_range(job, target, head):
     assert found == SHA256 and target.read_bytes() == CONTENT
 
 
+@pytest.mark.slow("many downloads")
 @pytest.mark.parametrize("seed", range(8))
 def test_no_mix_of_faults_gives_a_wrong_byte(job, downloads, url, target, waits, seed):
     chance, healthy = random.Random(seed), threading.Event()

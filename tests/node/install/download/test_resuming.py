@@ -118,6 +118,7 @@ def test_a_part_of_another_file_does_no_harm(job, downloads, url, target, left, 
     assert target.read_bytes() == CONTENT
 
 
+@pytest.mark.slow("many downloads")
 @pytest.mark.parametrize("damage", ["empty list", "odd list", "no list", "no part", "short part"])
 @pytest.mark.parametrize("sha256", [SHA256, None])
 def test_damaged_leftovers_do_no_harm(job, url, target, broken_off, damage, sha256):
