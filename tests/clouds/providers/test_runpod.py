@@ -256,11 +256,23 @@ def test_without_graphql_a_new_key_must_see_what_we_made(runpod, monkeypatch):
     runpod.accounts |= {"rotated": 1, "other": 2}
     monkeypatch.setenv("RUNPOD_API_KEY", "other")
     for operation in (node.refresh, node.destroy):
-        with pytest.raises(BadKey, match="sees no pod or volume"):
+        with pytest.raises(BadKey, match="sees none of that key's pods"):
             operation()
     monkeypatch.setenv("RUNPOD_API_KEY", "rotated")
     node.destroy()
     assert runpod.leftovers() == []
+
+
+def test_without_graphql_another_keys_pods_prove_nothing(runpod, monkeypatch):
+    """That is how another account looks in which gpunode is used too."""
+    runpod.switch_on("graphql_gone")
+    node = Node("runpod").up()
+    runpod.remove(*runpod.machines())
+    runpod.accounts["second"] = 1
+    monkeypatch.setenv("RUNPOD_API_KEY", "second")
+    Node("runpod").up()
+    with pytest.raises(BadKey, match="sees none of that key's pods"):
+        node.refresh()
 
 
 def test_without_graphql_a_pod_is_gone_for_its_own_key_or_at_the_users_word(runpod, monkeypatch):

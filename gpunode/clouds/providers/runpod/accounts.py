@@ -1,12 +1,13 @@
 """Tells RunPod's accounts apart. Only GraphQL knows their ids, and RunPod is retiring that."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from gpunode.clouds.errors import BadKey
 from gpunode.common import files
 
+MARK = "GPUNODE_ACCOUNT"  # in a pod's `env`: its node's account, as the state has it
 _VARIABLE = "GPUNODE_RUNPOD_SAME_ACCOUNT"
 
 
@@ -24,8 +25,8 @@ def identity(user: str, key: str) -> Identity:
     return Identity(user, files.fingerprint(["runpod", key])[:12])
 
 
-def expect_same(stored: str, found: str, has_our_things: Callable[[], bool]) -> None:
-    """Refuses another account's key. Without ids, a new key must at least see what gpunode made."""
+def expect_same(stored: str, found: str, marks: Callable[[], Container[str]]) -> None:
+    """Refuses another account's key. Without ids, a new key must see a pod with the stored mark."""
     before, now = (Identity(*text.rpartition("/")[::2]) for text in (stored, found))
     if before.user and now.user:
         if before.user != now.user:
@@ -33,8 +34,8 @@ def expect_same(stored: str, found: str, has_our_things: Callable[[], bool]) -> 
                 f"this is RunPod's account {now.user}, and the node is in {before.user}; "
                 "use that account's key"
             )
-    elif before.key != now.key and not (os.environ.get(_VARIABLE) or has_our_things()):
+    elif before.key != now.key and not (os.environ.get(_VARIABLE) or stored in marks()):
         raise BadKey(
-            "the node was rented with another of RunPod's keys, and this one sees no pod or volume "
-            f"of gpunode's; use that account's key, or set {_VARIABLE}=1 if this is one"
+            "the node was rented with another of RunPod's keys, and this one sees none of that "
+            f"key's pods; use that account's key, or set {_VARIABLE}=1 if this is one"
         )

@@ -5,7 +5,7 @@ import re
 from typing import Literal, TypeVar
 
 import httpx
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from gpunode.clouds.errors import (
@@ -19,6 +19,7 @@ from gpunode.clouds.errors import (
     bad_key,
 )
 from gpunode.clouds.http import Api, Reply
+from gpunode.clouds.providers.runpod import accounts
 from gpunode.common import Json
 from gpunode.spec.providers.runpod import API_KEY, RunPodMachine
 
@@ -64,15 +65,20 @@ class _Ssh(_Row):
     direct: _Endpoint | None = None  # the proxy beside it runs no commands
 
 
-class Pod(_Row):
-    """It leaves out `env`, which holds a secret."""
+class _Env(_Row):
+    """It leaves out the other variables, of which one is a secret."""
 
+    account: str = Field("", alias=accounts.MARK)
+
+
+class Pod(_Row):
     id: str
     name: str
     status: str
     gpu: _PodGpus | None = None
     disk: int = 0
     mounts: _Mounts = _Mounts()
+    env: _Env | None = None
     ssh: _Ssh = _Ssh()
     data_center_id: str | None = None
     cuda_version: str | None = None

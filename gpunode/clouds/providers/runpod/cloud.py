@@ -114,10 +114,12 @@ class RunPod(
     def expect_account(self, account: str) -> None:
         # Once is enough, or a `destroy` would refuse the key after deleting the last pod.
         if account and account not in self._accepted:
-            accounts.expect_same(
-                account, self.account(), lambda: bool(self.instances(60) or self._storage.ours())
-            )
+            accounts.expect_same(account, self.account(), self._marks)
             self._accepted.add(account)
+
+    def _marks(self) -> set[str]:
+        pods: list[Pod] = [instance.details for instance in self.instances(60)]
+        return {pod.env.account for pod in pods if pod.env}
 
     # Pods.
 
@@ -153,7 +155,7 @@ class RunPod(
         machine = order.machine_as(RunPodMachine)
         place: catalog.Placement = offer.details
         gpu = {"id": place.gpu_id, "count": place.gpu_count}
-        body = {
+        body: Json = {
             "name": _name(order),
             "image": machine.image or DEFAULT_IMAGE,
             "gpu": gpu | ({"minCudaVersion": place.oldest_cuda} if place.oldest_cuda else {}),
@@ -165,6 +167,7 @@ class RunPod(
             **boot.fields(order, place.gpu_count, self._url + REST, self._url + GRAPHQL),
             "mounts": self._mounts(place, order),
         }
+        body["env"][accounts.MARK] = order.account
         try:
             return self._api.create_pod(body)
         except (Denied, Rejected) as error:  # as for GPUs that are closed to this account
