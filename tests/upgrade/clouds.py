@@ -5,15 +5,30 @@ import tarfile
 
 from tests.support.machines.docker import IMAGE
 
-_TABLES = {"hyperstack": ("vms", "volumes", "keypairs", "environments"), "vast": ("instances",)}
+_TABLES = {
+    "hyperstack": ("vms", "volumes", "keypairs", "environments"),
+    "vast": ("instances",),
+    "runpod": ("volumes", "pods"),
+    "lambda_cloud": ("volumes", "keys", "rulesets", "vms"),
+}
 # A machine that is put back has no host, so nothing answers at its ports.
 _LIVE = {"_host": None, "_planted": None, "_ports": {}, "_due": None, "_address_due": 0}
 _CLOSED = {"ports": {"22/tcp": [{"HostIp": "0.0.0.0", "HostPort": "1"}]}, "ssh_port": 1}
+_CLOSED |= {
+    "_address": ["127.0.0.1", 1],
+    "_old_address": None,
+    "_folder": None,
+    "jupyter_url": None,
+}
+# These are readings of the recording machine's clock, which counts from its boot.
+_MOMENTS = ("_listed_from", "_since")
 
 
 def _at_rest(entry):
     changes = {key: value for key, value in (_LIVE | _CLOSED).items() if entry.get(key)}
     kept = {key: value for key, value in (entry | changes).items() if key != "_guest"}
+    if "_parts" in kept:
+        kept["_parts"] = [part["id"] for part in kept["_parts"]]
     return {key: sorted(value) if isinstance(value, set) else value for key, value in kept.items()}
 
 
@@ -35,12 +50,14 @@ def save(world):
 def restore(world, saved):
     """Returns the new id for each old one."""
     for cloud in _TABLES:
-        for table, entries in saved[cloud].items():
+        known = {}
+        for table, entries in saved.get(cloud, {}).items():
             for key, entry in entries:
-                faults = {"_faults": set()} if "_faults" in entry else {}
-                # It is a reading of the recording machine's clock, which counts from its boot.
-                listed = {"_listed_from": 0} if "_listed_from" in entry else {}
-                getattr(getattr(world, cloud), table)[key] = entry | faults | listed
+                entry |= {name: set() for name in ("_faults", "_start") if name in entry}
+                entry |= {name: 0 for name in _MOMENTS if name in entry}
+                if "_parts" in entry:
+                    entry["_parts"] = [known[part] for part in entry["_parts"]]
+                known[key] = getattr(getattr(world, cloud), table)[key] = entry
     empty = world.stack.folder / "empty.tar"
     tarfile.open(empty, "w").close()
     world.docker.run("import", empty, IMAGE)

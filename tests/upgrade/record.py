@@ -37,11 +37,19 @@ def keys(world):
     groups["vast"] |= watched
     groups["openstack"] |= watched
     groups["parked"] = {"machine": MACHINES["vast"], "engines": ENGINES, "state": "parked"}
+    groups["runpod"] = {"machine": MACHINES["runpod"], "engines": ENGINES, **watched}
+    destroyed = {"limits": watched["limits"] | {"then": "destroy"}}
+    groups["lambda"] = {"machine": MACHINES["lambda"], "volume": VOLUME, **destroyed}
+    # Its first entry is too dear, so the saved state has a Choice of the second.
+    groups["any"] = {"machine": [MACHINES["runpod"] | {"max_usd_per_hour": 0.01}, MACHINES["vast"]]}
+    groups["pool"] = {"machine": MACHINES["vast"], "engines": ENGINES, "scale": {"min": 1}}
+    groups["pool"] |= {"limits": {"hours_per_day": 20, "usd_per_month": 500}}
     shared = {"steps": {"note": NOTE}, "timeouts": {"boot": "10h", "ssh": "1h"}}
     return {
         "groups": {name: group | shared for name, group in groups.items()},
         "allow_from": [world.openstack.operator],
-        "clients": ["default", "ci"],
+        "clients": {"default": {}, "ci": {}, "ann@example.com": {"tokens_per_day": 1000}},
+        "router": {"runs_on": "local"},
     }
 
 

@@ -25,21 +25,25 @@ def restore(world, path):
     (world.stack.local("local-0") / "home").mkdir()
     world.load(translated(saved["state"], words))
     world.stack.configure(**saved["keys"])
+    return saved
 
 
 @RELEASES
 def test_nothing_is_replaced_and_all_is_destroyed(path, tmp_path, hosts, control_plane):
     with World(tmp_path, hosts, control_plane, boots=False) as world:
-        stack, rented = world.stack, (world.hyperstack, world.vast, world.openstack, world.docker)
-        restore(world, path)
+        stack, rented = world.stack, world.clouds
+        saved = restore(world, path)
         known = stack.resources()
-        assert all(cloud.machines() for cloud in rented)
+        assert all(getattr(world, name).machines() for name in (*saved["clouds"], "openstack"))
 
         preview = stack.preview()
         # A later release may add resources, and update any. One that it lost would be made anew.
         changes = {n: op for n, op in preview.changes.items() if n in known and op != "update"}
         assert changes == preview.plugin_changes == {}, preview.text
-        assert not re.search("is lost|is gone|is its double|: no price is known", preview.text)
+        # A new round would rent for a node that has its machine.
+        assert not [name for name in preview.changes if "/choice" in name], preview.text
+        said = preview.text.replace("; its disk is lost", "")  # that describes `then: destroy`
+        assert not re.search("is lost|is gone|is its double|: no price is known", said)
 
         stack.destroy()
         assert stack.resources() == set()

@@ -9,6 +9,8 @@ from pathlib import Path
 import yaml
 
 from tests.simulators.hyperstack import Hyperstack
+from tests.simulators.lambda_cloud import Lambda
+from tests.simulators.runpod import RunPod
 from tests.simulators.server import TIME_SCALE
 from tests.simulators.vast import Vast
 from tests.support.downloads import Downloads
@@ -55,9 +57,10 @@ class World(contextlib.ExitStack):
             self.docker = enter(docker.daemon())
             self.downloads = enter(Downloads(BRIDGE))
             self.hyperstack, self.vast = enter(Hyperstack(guests)), enter(Vast(guests))
+            self.runpod, self.lambda_cloud = enter(RunPod(guests)), enter(Lambda(guests))
             self.openstack = enter(Project(control_plane, folder, guests))
             environment = {"GPUNODE_TIME_SCALE": str(TIME_SCALE)}
-            for part in (self.docker, self.downloads, self.hyperstack, self.vast, self.openstack):
+            for part in (self.downloads, *self.clouds):
                 environment |= part.environment
             self.stack = enter(
                 Stack(folder / "project", environment, secrets_provider="passphrase")
@@ -68,6 +71,11 @@ class World(contextlib.ExitStack):
         self.stack.name = NAME
         self.stack.pulumi("stack", "init", NAME)
         return self
+
+    @property
+    def clouds(self):
+        simulated = (self.hyperstack, self.vast, self.runpod, self.lambda_cloud)
+        return (*simulated, self.openstack, self.docker)
 
     @property
     def words(self):
@@ -81,6 +89,8 @@ class World(contextlib.ExitStack):
             "downloads": self.downloads.url,
             "hyperstack": self.hyperstack.url,
             "vast": self.vast.url,
+            "runpod": self.runpod.url,
+            "lambda": self.lambda_cloud.url,
             "keystone": self.openstack.entry["auth"]["auth_url"].removesuffix("/v3"),
             "outside": f"127.{NET}.",
             "inside": f"10.{NET}.",
