@@ -393,6 +393,7 @@ def inputs_of(
 ) -> MachineInputs:
     """Returns a Machine's inputs, in which those that other resources put out are still empty."""
     context = {"rental": dump(rental), "allow_from": allow_from, "guard": guard, "way_out": way_out}
+    parks = parking_inputs(rental.parking)
     return {
         "title": f"{rental.node}: machine",
         "provider": rental.provider,
@@ -404,7 +405,9 @@ def inputs_of(
         "account": "",
         "private_key": "",
         "round": rental.choice_round or None,
-        **parking_inputs(rental.parking),
+        "condition": parks["condition"],
+        "park": parks["park"],
+        "waits": parks["waits"],
         "context": cast(MachineContext, context | rental.parking.context),
     }
 

@@ -30,6 +30,8 @@ def problems(machine, stack=None, **keys):
         ([VAST, VAST | {"gpus": 2}], "machine[1].gpus: unknown key"),
         ([VAST | {"gpus": 2}], "machine[0].gpus: unknown key"),
         (VAST | {"gpus": 2}, "machine.gpus: unknown key"),
+        ([VAST, MACHINES["runpod"] | {"region": None}], "machine[1].region: is blank"),
+        ([VAST, MACHINES["lambda"] | {"region": ""}], "machine[1].region: is blank"),
         ([OPENSTACK, VAST], "machine: has openstack as entry 0, but OpenStack tells no stock"),
     ],
 )

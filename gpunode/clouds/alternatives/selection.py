@@ -91,7 +91,7 @@ class _Selector:
         return bool(old and old.rental and continuity.state_of(old, self._connect) != "gone")
 
     def _prospect(self, node: NodePlan, entry: int) -> Prospect:
-        rental, path = _rentals(node)[entry], ["groups", node.group, "machine", entry]
+        rental, path = _rentals(node)[entry], ("groups", node.group, "machine", entry)
         try:
             found = prospects.of(rental, self._connect)
         except InvalidRequest as error:

@@ -50,6 +50,7 @@ class LambdaMachine(CloudMachine):
     # One list has the machines of all regions, so the region is no place.
     SHAPE: ClassVar = {"region", "instance_type", "gpu", "gpu_count", "image", "user"}
     NAMING_KEYS: ClassVar = {"region", "instance_type", "gpu", "image"}
+    NEVER_BLANK: ClassVar = {"region": "us-east-1"}  # or the node could land in any country
     NARROWING_KEYS: ClassVar = {"region", "instance_type", "gpu", "image"}
 
     provider: Annotated[Literal["lambda"], one_of("lambda")]

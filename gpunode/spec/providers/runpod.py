@@ -47,6 +47,7 @@ class RunPodMachine(CloudMachine):
         "container_disk_gb",
     }
     NAMING_KEYS: ClassVar = {"gpu", "region"}
+    NEVER_BLANK: ClassVar = {"region": "[EU-RO-1]"}  # or the node could land in any country
     NARROWING_KEYS: ClassVar = {"gpu", "min_vram_gb", "region"}
 
     provider: Annotated[Literal["runpod"], one_of("runpod")]

@@ -2,8 +2,11 @@
 
 import pytest
 
+from gpunode.clouds.pricing.cost_summary import cost_summary
+from gpunode.clouds.pricing.forecast import Forecast
 from gpunode.common.errors import GpunodeError
 from gpunode.spec.loading.problems import SpecError
+from tests.support import shapes
 from tests.support.alternatives import Group
 from tests.support.market import entries
 from tests.support.nodes import MACHINES
@@ -250,4 +253,25 @@ def test_a_typo_in_a_later_entry_fails_the_preview_and_a_card_not_sold_does_not(
         Group([MACHINES["vast"], {"provider": "runpod", "gpu": "H1000"}]).preview()
     assert Group([{"provider": "lambda", "gpu": "RTX 4090"}, MACHINES["vast"]]).up().provider() == (
         "vast"
+    )
+
+
+@pytest.mark.parametrize("is_sold_out", [False, True])
+def test_an_entry_that_the_model_does_not_fit_fails_the_preview(market, downloads, is_sold_out):
+    roomy = {"provider": "hyperstack", "region": "CANADA-1", "flavor": "n3-H100x1"}
+    stack = {"environment": shapes.publish(downloads).environment}
+    keys = {"engines": {"vllm": {"model": list(shapes.MODELS)[2]}}, "volume": {"size_gb": 200}}
+    if is_sold_out:
+        market.sell_out("runpod")
+    with pytest.raises(SpecError, match=r"chat.machine\[1\]: 1x RTX 4090 .*will not do") as refusal:
+        Group([roomy, MACHINES["runpod"]], stack, **keys).preview()
+    assert len(refusal.value.problems) == 1
+
+
+def test_a_preview_names_an_account_key_that_only_a_later_entry_needs(market):
+    limits = {"idle": "1h", "enforced_by": "node"}
+    nodes = Group(entries("vast", "hyperstack"), limits=limits).preview().nodes
+    [said] = cost_summary(nodes, Forecast())
+    assert said.endswith(
+        "under another entry, a node holds the key to your whole Hyperstack account"
     )

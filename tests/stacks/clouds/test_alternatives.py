@@ -13,6 +13,7 @@ from tests.simulators.lambda_cloud import Lambda
 from tests.simulators.runpod import RunPod
 from tests.simulators.server import TIME_SCALE
 from tests.simulators.vast import Vast
+from tests.support import gpus
 from tests.support.market import Market, entries
 from tests.support.nodes import MACHINES
 from tests.support.stacks import answers_again, eventually
@@ -197,3 +198,19 @@ def test_pulumi_is_killed_at_each_call(stack, market, numbers):
         if not was_killed:
             break
     assert number >= 20 and (was_killed or len(numbers) > 1)
+
+
+def test_a_cluster_is_rented_on_one_entry(stack, market, downloads):
+    """Its machines have no GPU, so the `up` gets as far as their preflight."""
+    gpus.add_model(downloads, "test/tiny")
+    market.refuse("lambda")
+    written = [MACHINES["lambda"] | {"region": "us-east-1"}, MACHINES["hyperstack"]]
+    group = {"machine": written, "count": 2, "cluster": True, **PATIENT}
+    stack.configure({"big": group | {"engines": {"vllm": {"model": "test/tiny"}}}})
+    run = stack.up(ok=False)
+    for node in ("big-0", "big-1"):
+        assert f"{node}: machine[1] on Hyperstack, which bills" in run.text
+        assert run.changes[f"{node}/machine"] == "create"
+    assert (market["hyperstack"].created, market.most) == (2, 2)
+    stack.destroy()
+    assert market.leftovers() == {}
