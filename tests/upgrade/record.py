@@ -55,7 +55,8 @@ def keys(world):
 
 def records(folder):
     """Without its programs and logs, a node is as after someone has deleted those."""
-    paths = [folder / "state/owner.json", *sorted(folder.glob("state/steps/*/record.json"))]
+    paths = [folder / "state/owner.json", folder / "state/handover.json"]
+    paths += sorted(folder.glob("state/steps/*/record.json"))
     return {path.relative_to(folder).as_posix(): json.loads(path.read_text()) for path in paths}
 
 

@@ -178,16 +178,20 @@ def test_a_machine_that_a_killed_up_rented_is_seen_and_adopted_or_swept(stack, m
         if ups_again:
             market["runpod"].switch_off("no_stock")
         else:
-            assert "its machine is deleted" not in stack.gpunode("cost")
+            assert "chat-0" in stack.gpunode("cost")
         _recovers(stack, market, ups_again)
         assert cloud.created == before + 1
+
+
+SOAK = [pytest.mark.soak, pytest.mark.timeout(0)]
 
 
 @pytest.mark.parametrize(
     "numbers",
     [
         pytest.param(random.Random(21).sample(range(20, 70), 1), id="sample"),
-        pytest.param(range(1000), id="all", marks=[pytest.mark.soak, pytest.mark.timeout(0)]),
+        pytest.param(range(0, 1000, 2), id="even", marks=SOAK),
+        pytest.param(range(1, 1000, 2), id="odd", marks=SOAK),
     ],
 )
 def test_pulumi_is_killed_at_each_call(stack, market, numbers):
@@ -195,6 +199,7 @@ def test_pulumi_is_killed_at_each_call(stack, market, numbers):
     for number in numbers:
         was_killed = _killed_up(stack, market, number.__eq__)
         _recovers(stack, market, ups_again=number % 3 != 0)
+        print(f"call {number}")
         if not was_killed:
             break
     assert number >= 20 and (was_killed or len(numbers) > 1)
