@@ -35,6 +35,7 @@ def test_only_a_tunnel_to_another_machine_needs_forwarding():
     assert login_checks.TUNNEL_USER == accounts.TUNNEL
 
 
+@pytest.mark.slow("sshd")
 @pytest.mark.parametrize(
     ("settings", "options", "port"),
     [

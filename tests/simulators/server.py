@@ -10,6 +10,7 @@ import time
 import urllib.parse
 from dataclasses import dataclass
 
+from tests.support import servers
 from tests.support.machines.guests import Guest
 
 ALWAYS = float("inf")
@@ -104,8 +105,7 @@ class Simulator:
         return self
 
     def __exit__(self, *exception):
-        self._server.shutdown()
-        self._server.server_close()
+        servers.close(self._server)
         for thread in self._threads:
             thread.join()
         for guest in self._guests:

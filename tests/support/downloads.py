@@ -18,7 +18,7 @@ from pathlib import Path
 
 from gpunode.plan.engines import RULES
 from gpunode.plan.environment import TOOL_VERSIONS
-from tests.support import assets
+from tests.support import assets, servers
 from tests.support.link import Link
 from tests.support.stacks import REPOSITORY
 
@@ -166,8 +166,7 @@ class Downloads(http.server.ThreadingHTTPServer):
         self.server_port = self.socket.getsockname()[1]
 
     def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
+        servers.close(self)
 
     @property
     def environment(self):

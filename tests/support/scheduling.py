@@ -10,6 +10,7 @@ _QUICK_ANYWAY = (
     "test_steps_run_in_order_once_and_are_undone",  # the one real stack
     "test_the_third_entry_serves_and_is_kept_when_the_first_is_back",
 )
+_SLOW_FIXTURES = {"rig_image", "lab"}  # hosts, and a local node with its sshd
 _CONTROL_PLANES = 2  # each worker that needs one starts its own, which is costly
 
 
@@ -33,7 +34,7 @@ def needs_a_virtual_machine(item):
 
 
 def _is_quick(item):
-    is_slow = _has_a_stack(item) or "rig_image" in item.fixturenames
+    is_slow = _has_a_stack(item) or not _SLOW_FIXTURES.isdisjoint(item.fixturenames)
     is_slow |= item.get_closest_marker("slow") is not None
     return not is_slow or item.name in _QUICK_ANYWAY
 

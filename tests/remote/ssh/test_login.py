@@ -43,6 +43,7 @@ def test_a_key_with_a_passphrase_needs_the_agent(tmp_path, server, login_with):
             agent.terminate()
 
 
+@pytest.mark.slow("two sshds")
 @pytest.mark.parametrize("written_in", ["stack", "config"])
 def test_a_jump_host_is_used_and_pinned(tmp_path, server, login_with, written_in):
     with Sshd(tmp_path / "jump", public_key(tmp_path / "id")) as jump:
