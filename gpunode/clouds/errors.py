@@ -45,6 +45,10 @@ class InvalidRequest(CloudError):
     """The stack file asks for what the cloud does not have, or for too low a price."""
 
 
+class QuotaSpent(InvalidRequest):
+    """The account may not have that much more."""
+
+
 class BootFailed(CloudError):
     """The machine was made, and is of no use."""
 

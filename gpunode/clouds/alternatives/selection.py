@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from gpunode.clouds import Connect
 from gpunode.clouds.alternatives import outlook, prospects
 from gpunode.clouds.alternatives.prospects import Prospect
-from gpunode.clouds.errors import InvalidRequest
+from gpunode.clouds.errors import CloudError, InvalidRequest, QuotaSpent
 from gpunode.clouds.lifecycle import continuity
 from gpunode.clouds.pricing import budget
 from gpunode.plan import losses
@@ -94,9 +94,16 @@ class _Selector:
         rental, path = _rentals(node)[entry], ("groups", node.group, "machine", entry)
         try:
             found = prospects.of(rental, self._connect)
-        except InvalidRequest as error:
-            self.problems.add(path, error.message)
-            return Prospect(error=error)
+            if found.offer and rental.provider != _former_provider(node):
+                prospects.validate(rental, self._connect)
+        except CloudError as error:
+            found = Prospect(error=error)
+            # A machine that runs proves its entry, whatever the cloud sells today.
+            is_in_use = self._has_machine[node.name] and entry == node.former_entry
+            if isinstance(error, InvalidRequest) and not isinstance(error, QuotaSpent):
+                if not is_in_use:
+                    self.problems.add(path, error.message.rpartition(".machine: ")[2])
+                return found
         if found.is_unanswered:
             self.problems.warn(path, f"is passed over: {found.error}")
         return found

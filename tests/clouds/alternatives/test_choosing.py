@@ -6,6 +6,7 @@ from gpunode.clouds.pricing.cost_summary import cost_summary
 from gpunode.clouds.pricing.forecast import Forecast
 from gpunode.common.errors import GpunodeError
 from gpunode.spec.loading.problems import SpecError
+from tests.simulators import hyperstack as simulated
 from tests.support import shapes
 from tests.support.alternatives import Group
 from tests.support.market import entries
@@ -275,3 +276,25 @@ def test_a_preview_names_an_account_key_that_only_a_later_entry_needs(market):
     assert said.endswith(
         "under another entry, a node holds the key to your whole Hyperstack account"
     )
+
+
+@pytest.mark.parametrize("gpu", [None, ["RTX 4090", "H100"]])
+def test_an_entry_of_which_only_small_gpus_are_left_counts_as_sold_out(market, downloads, gpu):
+    cloud = market["runpod"]
+    stack = {"environment": shapes.publish(downloads).environment}
+    keys = {"engines": {"vllm": {"model": list(shapes.MODELS)[2]}}, "volume": {"size_gb": 200}}
+    roomy = {"provider": "hyperstack", "region": "CANADA-1", "flavor": "n3-H100x1"}
+    group = Group([{"provider": "runpod", "gpu": gpu, "gpu_count": 1}, roomy], stack, **keys)
+    assert group.preview().nodes[0].provider == "runpod"
+    cloud.sold_out |= {name for name in cloud.prices if "4090" not in name}
+    assert "none in stock will do" in group.preview().choices["chat"][0]
+    assert group.up().provider() == "hyperstack"
+
+
+def test_a_node_runs_on_although_its_cloud_no_longer_lists_its_flavor(market, monkeypatch):
+    group = Group(entries("hyperstack", "vast")).up()
+    others = {name: its for name, its in simulated._FLAVORS.items() if name != "n3-L40x1"}
+    monkeypatch.setattr(simulated, "_FLAVORS", others)
+    assert group.up().changes == []
+    with pytest.raises(SpecError, match=r"machine\[0\]: .*n3-L40x1"):
+        Group(entries("hyperstack", "vast")).preview()

@@ -119,6 +119,8 @@ def test_a_node_that_waits_or_fails_holds_up_no_other(stack, market):
 def test_openstack_serves_as_the_last_entry(stack, openstack, market):
     last = {"provider": "openstack", "flavor": "small"}
     market.refuse("vast")
+    stack.configure({"chat": {"machine": [MACHINES["vast"], last | {"network": "typo"}]}})
+    assert "gpunode:groups.chat.machine[1]: " in stack.preview(ok=False).text
     stack.configure({"chat": {"machine": [MACHINES["vast"], last], **PATIENT}}).up()
     assert stack.outputs().nodes["chat-0"].provider == "openstack"
     market["vast"].switch_off("offer_gone")

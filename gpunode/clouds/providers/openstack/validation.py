@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 
 from gpunode.clouds.base import Instance
-from gpunode.clouds.errors import CloudError, InvalidRequest, blaming
+from gpunode.clouds.errors import CloudError, QuotaSpent, blaming
 from gpunode.clouds.providers.openstack import replies
 from gpunode.clouds.providers.openstack.api import Api
 from gpunode.clouds.providers.openstack.refusals import MORE_QUOTA
@@ -97,4 +97,4 @@ def validate(
     free = _free(survey.api) if +needed else {}
     if short := [name for name, count in needed.items() if count > free.get(name, count)]:
         said = ", ".join(f"{name}: {needed[name]} more needed, {free[name]} free" for name in short)
-        raise InvalidRequest(f"the OpenStack project's quota is spent ({said}); {MORE_QUOTA}")
+        raise QuotaSpent(f"the OpenStack project's quota is spent ({said}); {MORE_QUOTA}")
