@@ -58,7 +58,9 @@ def by_renting(server, clock, monkeypatch):
         SILENT_BOOT_FAILS=True,
     )
     order = types.SimpleNamespace(
-        machine=types.SimpleNamespace(login_user=sshd.user(), jump_hosts=None),
+        machine=types.SimpleNamespace(
+            login_user=sshd.user(), jump_hosts=None, FIRST_LOGIN_SCRIPT=""
+        ),
         private_key=KEY.private,
         token="t",
         ssh_seconds=60,

@@ -47,6 +47,7 @@ def answering_node(stack, downloads):
     return node(stack)
 
 
+@pytest.mark.soak
 def test_a_model_is_downloaded_once_for_all_of_a_nodes_servers(stack, cloud, downloads):
     first = a_spot_server_is_priced_and_rented(stack, cloud, downloads.add_makers())
     a_renamed_stack_changes_nothing_and_shows_no_secret(stack, cloud)
@@ -256,6 +257,7 @@ def a_renamed_group_keeps_its_server(stack):
     assert stack.gpunode("ssh", "talk-0", "cat ~/note").split() == ["made"]
 
 
+@pytest.mark.soak
 def test_a_server_that_refuses_our_key_is_replaced_once(stack, cloud):
     stack.environment["GPUNODE_TIME_SCALE"] = "0.05"
     stack.configure({"chat": group(timeouts={"boot": "10h", "ssh": "1h"})})

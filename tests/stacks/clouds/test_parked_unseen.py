@@ -5,6 +5,8 @@ import os
 import time
 from unittest import mock
 
+import pytest
+
 from gpunode import clouds
 from gpunode.clouds.lifecycle.power import Power, handle_of
 from gpunode.common.scaling import spending
@@ -166,6 +168,7 @@ def a_new_key_of_the_routers_reaches_all(stack, nodes):
         assert nodes.machine(node)["_host"].succeeds(f"grep -rqF {key} /opt/gpunode/services")
 
 
+@pytest.mark.soak
 def test_a_shelved_pool_is_started_at_its_lasting_address(stack, openstack, downloads):
     downloads.add_makers()
     console, keys = OpenStackConsole(stack, openstack), {"engines": {"llamacpp": LLAMACPP}}
