@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from gpunode.spec.providers.rented import CloudMachine, Count, as_set
+from gpunode.spec.providers.rented import CloudMachine, Count, GpuNames
 from gpunode.spec.providers.traits import ApiKey, NodeKey
-from gpunode.spec.values import Line, Word, listed, matching, one_of
+from gpunode.spec.values import Word, matching, one_of
 
 API_KEY = ApiKey("lambda_api_key", "LAMBDA_API_KEY")
 
@@ -31,10 +31,6 @@ def _name(example: str) -> AfterValidator:
     return matching(r"[A-Za-z0-9][\w.-]*", f"write a name such as {example}")
 
 
-def _split_names(text: str) -> list[str]:
-    return re.split(r"\s*,\s*", text)
-
-
 _LOWER = AfterValidator(str.lower)
 
 
@@ -54,7 +50,7 @@ class LambdaMachine(CloudMachine):
     NARROWING_KEYS: ClassVar = {"region", "instance_type", "gpu", "image"}
 
     provider: Annotated[Literal["lambda"], one_of("lambda")]
-    gpu: Annotated[list[Line], listed(Line, _split_names), AfterValidator(as_set)] = []
+    gpu: GpuNames = []
     """Cards such as `A10`, `H100` or `H100 SXM`, of which any will do. Without this or
     `instance_type`, the cheapest that the models fit."""
     gpu_count: Count = 1

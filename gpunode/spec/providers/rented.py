@@ -1,5 +1,6 @@
 """What the models of all rented machines share. Such a machine is deleted with its stack."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -15,7 +16,7 @@ from gpunode.spec.providers.traits import (
     NodeKey,
     Plugin,
 )
-from gpunode.spec.values import Whole, Word, by_commas, listed, matching, one_of
+from gpunode.spec.values import Line, Whole, Word, by_commas, listed, matching, one_of
 
 
 def _number(value: Any) -> Any:
@@ -28,6 +29,11 @@ def as_set(values: list[str]) -> list[str]:
     return sorted(set(values))
 
 
+def _split_names(text: str) -> list[str]:
+    return re.split(r"\s*,\s*", text)
+
+
+GpuNames = Annotated[list[Line], listed(Line, _split_names), AfterValidator(as_set)]
 Price = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Count = Annotated[Whole, Field(ge=1, le=64)]

@@ -1,15 +1,14 @@
 """The keys of a pod on RunPod."""
 
-import re
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from gpunode.spec.engines import Image
-from gpunode.spec.providers.images import is_same_image
-from gpunode.spec.providers.rented import Amount, CloudMachine, Count, KeyValue, as_set
+from gpunode.spec.providers.containers import ContainerMachine
+from gpunode.spec.providers.rented import Amount, Count, GpuNames, as_set
 from gpunode.spec.providers.traits import ApiKey, NodeKey
-from gpunode.spec.values import Line, Whole, Word, by_commas, listed, matching, one_of
+from gpunode.spec.values import Whole, Word, by_commas, listed, matching, one_of
 
 API_KEY = ApiKey(
     "runpod_api_key", "RUNPOD_API_KEY", "Without either, the key in ~/.runpod/config.toml is read."
@@ -23,11 +22,7 @@ DataCenter = Annotated[
 ]
 
 
-def _split_names(text: str) -> list[str]:
-    return re.split(r"\s*,\s*", text)
-
-
-class RunPodMachine(CloudMachine):
+class RunPodMachine(ContainerMachine):
     """Pods in RunPod's Secure Cloud. They take neither `spot` nor `user`."""
 
     TITLE = "RunPod"
@@ -51,7 +46,7 @@ class RunPodMachine(CloudMachine):
     NARROWING_KEYS: ClassVar = {"gpu", "min_vram_gb", "region"}
 
     provider: Annotated[Literal["runpod"], one_of("runpod")]
-    gpu: Annotated[list[Line], listed(Line, _split_names), AfterValidator(as_set)] = []
+    gpu: GpuNames = []
     """Cards such as `RTX 4090`, or families such as `H100`. Without this or `min_vram_gb`, the
     cheapest that the models fit."""
     gpu_count: Count = 1
@@ -75,21 +70,6 @@ class RunPodMachine(CloudMachine):
         if self.user not in (None, "root"):
             raise ValueError("has a user, but a pod has only root; remove it")
         return self
-
-    def still_suits(self, key: str, old: KeyValue | None, new: KeyValue | None) -> bool:
-        return is_same_image(old, new) if key == "image" else super().still_suits(key, old, new)
-
-    @property
-    def leaves_the_gpu_open(self) -> bool:
-        return not (self.gpu or self.min_vram_gb)
-
-    @property
-    def gpus_per_node(self) -> int:
-        return self.gpu_count
-
-    @property
-    def disk_size_gb(self) -> int:
-        return self.disk_gb
 
 
 MACHINE = RunPodMachine

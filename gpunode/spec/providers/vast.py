@@ -1,22 +1,20 @@
 """The keys of a container on Vast.ai."""
 
-import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gpunode.spec.base import match
 from gpunode.spec.engines import Image
-from gpunode.spec.providers.images import is_same_image
+from gpunode.spec.providers.containers import ContainerMachine
 from gpunode.spec.providers.rented import (
     Amount,
-    CloudMachine,
     Count,
-    KeyValue,
+    GpuNames,
     as_set,
 )
 from gpunode.spec.providers.traits import ApiKey, NodeKey
-from gpunode.spec.values import Line, Whole, Word, by_commas, listed, matching, one_of
+from gpunode.spec.values import Whole, Word, by_commas, listed, matching, one_of
 
 API_KEY = ApiKey(
     "vast_api_key", "VAST_API_KEY", "Without either, the key file of the `vastai` command is read."
@@ -33,11 +31,7 @@ def _without_suffix(provider: Any) -> Any:
     return "vast" if match(provider, VastMachine.SPELLINGS) else provider
 
 
-def _split_names(text: str) -> list[str]:
-    return re.split(r"\s*,\s*", text)
-
-
-class VastMachine(CloudMachine):
+class VastMachine(ContainerMachine):
     """Containers on Vast.ai's marketplace."""
 
     TITLE = "Vast.ai"
@@ -52,7 +46,7 @@ class VastMachine(CloudMachine):
     NEVER_BLANK: ClassVar = {"countries": "[DE, FR]"}
 
     provider: Annotated[Literal["vast"], one_of("vast"), BeforeValidator(_without_suffix)]
-    gpu: Annotated[list[Line], listed(Line, _split_names), AfterValidator(as_set)] = []
+    gpu: GpuNames = []
     """One or more [GPU names](gpus.md#gpu-names), such as `RTX 4090` or `H100`. Without this or
     `min_vram_gb`, the cheapest that the models fit."""
     gpu_count: Count = 1
@@ -74,21 +68,6 @@ class VastMachine(CloudMachine):
     countries: Annotated[list[Country], listed(Country, by_commas), AfterValidator(as_set)] = []
     """The allowed countries, as two-letter codes. By default anywhere but
     [China](renting.md#vastai)."""
-
-    def still_suits(self, key: str, old: KeyValue | None, new: KeyValue | None) -> bool:
-        return is_same_image(old, new) if key == "image" else super().still_suits(key, old, new)
-
-    @property
-    def leaves_the_gpu_open(self) -> bool:
-        return not (self.gpu or self.min_vram_gb)
-
-    @property
-    def gpus_per_node(self) -> int:
-        return self.gpu_count
-
-    @property
-    def disk_size_gb(self) -> int:
-        return self.disk_gb
 
 
 MACHINE = VastMachine
