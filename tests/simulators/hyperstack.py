@@ -11,6 +11,7 @@ import yaml
 
 from gpunode.remote.errors import Refused, Unreachable
 from tests.simulators.server import Answer, Dropped, Simulator, route
+from tests.support.machines.guests import like_cloud_init
 from tests.support.machines.hosts import NET, rig
 
 VM = r"/v1/core/virtual-machines/(\d+)"
@@ -256,16 +257,7 @@ class Hyperstack(Simulator):
             return
         vm["_guest"] = self.new_guest("systemd")
         host = vm["_guest"].power_on()
-        script = [
-            "useradd -m -s /bin/bash -p '*' ubuntu",
-            "mkdir /home/ubuntu/.ssh; rm -r /home/admin/.ssh",
-            "echo 'ubuntu ALL=(ALL) NOPASSWD:ALL' >>/etc/sudoers.d/admin",
-            f"echo {shlex.quote(vm['_key'])} >/home/ubuntu/.ssh/authorized_keys",
-        ]
-        if planted := vm["_planted"]:
-            (host.root / "etc/ssh/ssh_host_ed25519_key").write_text(planted["ed25519_private"])
-            (host.root / "etc/ssh/ssh_host_ed25519_key.pub").write_text(planted["ed25519_public"])
-            script.append("systemctl restart ssh")
+        script = like_cloud_init(host, vm["_key"], vm["_planted"])
         if self.strikes("apt_locked"):
             lock = "import fcntl, time; f = open('/var/lib/dpkg/lock', 'w')"
             lock += "; fcntl.lockf(f, fcntl.LOCK_EX); time.sleep(9)"

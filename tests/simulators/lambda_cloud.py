@@ -8,7 +8,6 @@ import ipaddress
 import itertools
 import math
 import re
-import shlex
 from pathlib import Path
 
 import yaml
@@ -16,6 +15,7 @@ import yaml
 from gpunode.remote.errors import Refused, Unreachable
 from tests.simulators.server import Answer, Dropped, Simulator, route
 from tests.support import assets
+from tests.support.machines.guests import like_cloud_init
 from tests.support.machines.hosts import NET
 
 API = "/api/v1"
@@ -323,16 +323,7 @@ class Lambda(Simulator):
         """Does what the image and cloud-init would do."""
         vm["_guest"] = self.new_guest("systemd")
         host = vm["_guest"].power_on()
-        script = [
-            "useradd -m -s /bin/bash -p '*' ubuntu",
-            "mkdir /home/ubuntu/.ssh; rm -r /home/admin/.ssh",
-            "echo 'ubuntu ALL=(ALL) NOPASSWD:ALL' >>/etc/sudoers.d/admin",
-            f"echo {shlex.quote(vm['_key'])} >/home/ubuntu/.ssh/authorized_keys",
-        ]
-        if planted := vm["_planted"]:
-            (host.root / "etc/ssh/ssh_host_ed25519_key").write_text(planted["ed25519_private"])
-            (host.root / "etc/ssh/ssh_host_ed25519_key.pub").write_text(planted["ed25519_public"])
-            script.append("systemctl restart ssh")
+        script = like_cloud_init(host, vm["_key"], vm["_planted"])
         for unit in TUNNEL_UNITS if "jupyter_token" in vm else ():
             (host.root / f"etc/systemd/system/{unit}.service").write_text(
                 "[Service]\nExecStart=sleep infinity\nRestart=always\n"

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import secrets
+import shlex
 import shutil
 import socket
 import socketserver
@@ -48,6 +49,21 @@ class Relay(socketserver.ThreadingTCPServer):
     def close(self):
         self.shutdown()
         self.server_close()
+
+
+def like_cloud_init(host, public_key, planted):
+    """Plants the host key, and returns the commands that do the rest of an Ubuntu's first boot."""
+    script = [
+        "useradd -m -s /bin/bash -p '*' ubuntu",
+        "mkdir /home/ubuntu/.ssh; rm -r /home/admin/.ssh",
+        "echo 'ubuntu ALL=(ALL) NOPASSWD:ALL' >>/etc/sudoers.d/admin",
+        f"echo {shlex.quote(public_key)} >/home/ubuntu/.ssh/authorized_keys",
+    ]
+    if planted:
+        (host.root / "etc/ssh/ssh_host_ed25519_key").write_text(planted["ed25519_private"])
+        (host.root / "etc/ssh/ssh_host_ed25519_key.pub").write_text(planted["ed25519_public"])
+        script.append("systemctl restart ssh")
+    return script
 
 
 class Guest:
