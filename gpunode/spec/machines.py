@@ -135,11 +135,10 @@ def _entry(value: Any) -> Any:
 def _entries(value: Any) -> Any:
     if not isinstance(value, list):
         return [_machine(value)]
-    if len(value) == 1:
-        return TypeAdapter(list[Annotated[Any, BeforeValidator(_machine)]]).validate_python(value)
     if not 0 < len(value) <= MOST_ENTRIES:
         raise ValueError(f"has {len(value)} entries; write 1 to {MOST_ENTRIES}")
-    entries = TypeAdapter(list[Annotated[Any, BeforeValidator(_entry)]]).validate_python(value)
+    each = BeforeValidator(_entry if value[1:] else _machine)  # a list of one is a mapping
+    entries = TypeAdapter(list[Annotated[Any, each]]).validate_python(value)
     for index, entry in enumerate(entries[:-1]):
         if entry.PLUGIN:
             raise ValueError(

@@ -104,10 +104,10 @@ class Chooser:
 
     def _adoptable(self) -> str | None:
         """Waits for what an earlier run has asked for, which a cloud may list late."""
-        providers = {claim["provider"] for member in self._members for claim in member.asked}
-        if not (providers and self._rentals):
+        asked = [claim for member in self._members for claim in member.asked]
+        if not (asked and self._rentals):
             return None
-        seconds = max(self._cloud_of(c).LISTING_SECONDS for m in self._members for c in m.asked)
+        seconds = max(self._cloud_of(claim).LISTING_SECONDS for claim in asked)
         for _ in pace.polls(seconds):
             found = [
                 [*filter(None, (self._entry_of(member, *one) for one in self._strays(member)))]

@@ -144,11 +144,11 @@ class _Selector:
             return []
         return _nearby(node) if continuity.has_lasting_disk(old, self._connect) else []
 
-    def _refuse_loss(self, node: NodePlan) -> None:
+    def _refuse_loss(self, node: NodePlan, is_tied: bool) -> None:
         old = node.past
         if not (old and old.rental) or _is_disposable(node):
             return
-        keys = old.rental.machine.SHAPE | (set() if self._tie(node) else {"provider"})
+        keys = old.rental.machine.SHAPE | (set() if is_tied else {"provider"})
         if continuity.would_lose(old, keys, self._connect):
             losses.refuse_lost_entry(node, old, is_edited=bool(_nearby(node)), to=self.problems)
 
@@ -172,11 +172,12 @@ class _Selector:
     def _open(self, nodes: list[NodePlan]) -> list[NodePlan]:
         """Plans nodes that have no machine, or one that no entry describes any longer."""
         first, rents = nodes[0], any(map(_would_rent, nodes))
+        ties = {node.name: self._tie(node) for node in nodes}
         for node in nodes:
-            self._refuse_loss(node)
+            self._refuse_loss(node, bool(ties[node.name]))
             if self._has_machine[node.name] and node.past and node.past.prices:
                 self._room += node.past.prices["running"]
-        found, ties = self._prospects(first), {node.name: self._tie(node) for node in nodes}
+        found = self._prospects(first)
         candidates = next(filter(None, ties.values()), list(found))
         likely = [entry for entry in candidates if found[entry].has_volume] or candidates
         found = {e: self._within_the_cap(found[e], len(nodes) * rents) for e in likely}
@@ -187,7 +188,7 @@ class _Selector:
             _with_round(
                 node,
                 entry,
-                _rentals(node)[ties[node.name][0]].provider if ties[node.name] else "",
+                _former_provider(node) if ties[node.name] else "",
                 candidates if rents else (),
                 moves=rents and self._has_machine[node.name],
             )

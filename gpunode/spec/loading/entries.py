@@ -23,7 +23,8 @@ def merge(
     """Adds what the passes have found to `problems`. `providers` has each group's entries."""
     for entry, found in enumerate(passes):
         for finding in found.findings:
-            group = str(finding.path[1]) if finding.path[:1] == ("groups",) != finding.path else ""
+            path = finding.path
+            group = str(path[1]) if len(path) > 1 and path[0] == "groups" else ""
             if len(entries := providers.get(group, ())) < 2:
                 problems.take(finding)
             elif entry < len(entries):
