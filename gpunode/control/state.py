@@ -18,7 +18,6 @@ from gpunode.plan.steps import kinds
 from gpunode.state import properties
 from gpunode.state.login import Connection
 from gpunode.state.parking import Phase, Policy
-from gpunode.state.rental import Rental
 from gpunode.state.resources.base import DYNAMIC, NODE, Dump
 from gpunode.state.resources.choice import (
     ChoiceClaimProperties,
@@ -88,7 +87,7 @@ class Node:
     loose_claims: list[ClaimProperties] = field(default_factory=list, repr=False)
     choice_claim: ChoiceClaimProperties | None = field(default=None, repr=False)
     choice: ChoiceProperties | None = field(default=None, repr=False)
-    rental: Rental | None = field(default=None, repr=False)  # as the last `up` planned it
+    choice_round: int = 0  # of its Claim and its Machine
     host: HostProperties | None = field(default=None, repr=False)  # after its preflight
     login: Connection | None = field(default=None, repr=False)  # the host's
     phase: Phase = Phase.RUNNING  # as of the last `up` or `refresh`, unless `present` has looked
@@ -173,10 +172,10 @@ class Node:
 
 
 def _add_rented(node: Node, kind: str, inputs: MachineInputs, outputs: MachineProperties) -> None:
-    rental = rental_of(inputs)
-    if node.rental and rental.choice_round < node.rental.choice_round:
+    choice_round = inputs["context"]["rental"].get("choice_round", 0)
+    if choice_round < node.choice_round:
         return  # an `up` has moved the node, and failed before it deleted this
-    node.rental = rental
+    node.choice_round = choice_round
     if kind == "Claim":
         node.claim = cast(ClaimProperties, outputs)
     else:
@@ -187,7 +186,7 @@ def _add_rented(node: Node, kind: str, inputs: MachineInputs, outputs: MachinePr
 def _add_loose_claims(node: Node) -> None:
     if not (stored := node.choice_claim):
         return
-    loose = loose_claims(stored, node.choice, node.rental)
+    loose = loose_claims(stored, node.choice, node.choice_round)
     node.loose_claims = [as_claim(cloud, stored) for cloud in loose]
     if node.loose_claims and not node.claim:  # so the node itself was never declared
         node.claim = node.loose_claims[0]

@@ -58,7 +58,8 @@ class PastNode:
 
     @property
     def loose_claims(self) -> list[CloudClaim]:
-        return loose_claims(self.choice_claim, self.choice, self.rental)
+        own_round = self.rental.choice_round if self.rental else 0
+        return loose_claims(self.choice_claim, self.choice, own_round)
 
     @property
     def step_names(self) -> list[str]:

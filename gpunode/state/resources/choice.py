@@ -81,17 +81,17 @@ class ChoiceProperties(ChoiceInputs):
 
 
 def loose_claims(
-    claim: ChoiceClaimProperties | None, choice: ChoiceProperties | None, rental: Rental | None
+    claim: ChoiceClaimProperties | None, choice: ChoiceProperties | None, own_round: int
 ) -> list[CloudClaim]:
     """Returns the clouds that may have a machine which the node's own Claim does not cover.
 
-    `rental` is that Claim's. Only an `up` that was cut short leaves any.
+    `own_round` is that Claim's. Only an `up` that was cut short leaves any.
     """
     if not claim:
         return []
     if not choice or choice["round"] != claim["round"]:
         return claim["claims"]
-    if rental and rental.choice_round == claim["round"]:
+    if own_round == claim["round"]:
         return []
     return [one for one in claim["claims"] if one["provider"] == choice["decision"]["provider"]]
 
