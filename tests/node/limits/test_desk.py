@@ -1,6 +1,7 @@
 """What a watchdog answers routers. It runs in the test's process, whose ticks are the test's."""
 
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,11 +100,14 @@ def test_stalled_clients_and_faults_do_not_keep_it_from_parking(dog, monkeypatch
     monkeypatch.setattr(server, "_SECONDS", 0.5)
     monkeypatch.setattr(server, "_MOST_CLIENTS", 3)
     dog.start()
+    before = set(threading.enumerate())
     stalled = [socket.create_connection(("127.0.0.1", dog.port), 60) for _ in range(4)]
     assert dog.tick(100) == {"idle": 500}
     for client in stalled:
         with client:
             assert client.recv(1) == b""
+    for thread in set(threading.enumerate()) - before:  # a client's place is free once that ends
+        thread.join(30)
     monkeypatch.setattr(desk.Desk, "_lease", lambda self, ask: 1 / 0)
     ask = {"holder": "a", "seconds": 1, "intervals": []}
     assert dog.post(leases.LEASE, json=ask).status_code == 500
