@@ -14,13 +14,10 @@ from tests.support.stacks import CLOUD_PREFIXES, CLOUD_URLS, NOWHERE, Stack
 _IP_LOOKUP = "GPUNODE_IP_LOOKUP_URL"
 
 
-def _cloud_variables():
-    return {k: os.environ[k] for k in os.environ if k.startswith((*CLOUD_PREFIXES, _IP_LOOKUP))}
-
-
-def _set_cloud_variables(wanted):
+def _set_environment(wanted):
+    """It is never empty meanwhile, since threads may read it."""
     os.environ.update(wanted)
-    for name in _cloud_variables().keys() - wanted.keys():
+    for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
 
 
@@ -30,7 +27,8 @@ for name in ("SSH_AUTH_SOCK", "HF_TOKEN"):
     os.environ.pop(name, None)
 # Only scripts/contract may reach a real cloud. A key file in the home folder then leads nowhere.
 if "GPUNODE_CONTRACT_MACHINE" not in os.environ:
-    _set_cloud_variables(dict.fromkeys([*CLOUD_URLS, _IP_LOOKUP], NOWHERE))
+    _others = {k: v for k, v in os.environ.items() if not k.startswith(tuple(CLOUD_PREFIXES))}
+    _set_environment(_others | dict.fromkeys([*CLOUD_URLS, _IP_LOOKUP], NOWHERE))
 # The tests start Python thousands of times, and Pulumi hundreds.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("GOGC", "400")
@@ -80,11 +78,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def cloud_variables():
-    """`monkeypatch` may end after a simulator, and would then put that one's key and URL back."""
-    before = _cloud_variables()
+def _same_environment():
+    """`monkeypatch` may end after a fixture that has set a variable, and put that value back."""
+    before = dict(os.environ)
     yield
-    _set_cloud_variables(before)
+    _set_environment(before)
 
 
 @pytest.fixture(scope="session")

@@ -160,7 +160,9 @@ def test_a_hub_that_does_not_answer_is_a_warning():
 @pytest.mark.slow("downloads")
 def test_the_real_hub_and_a_real_gguf_file_agree(downloads):
     real = {name: os.environ[name] for name in ["HF_ENDPOINT"] if name in os.environ}
-    [demand] = demands(real, model=assets.CHAT_REPOSITORY)
+    planned = fleet(real, {"vllm": {"model": assets.CHAT_REPOSITORY}})
+    assert planned.warnings == []
+    [demand] = planned.nodes[0].load.demands
     [shape] = demand.shapes.values()
     assert (shape.weights, shape.heads, shape.context_limit) == (269_060_552, (9, 3), 8192)
     assert demand.cache(shape) == 180 * 2**20
