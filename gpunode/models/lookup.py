@@ -20,7 +20,12 @@ from gpunode.models.shape import Shape
 
 _MOST_HEADER_BYTES = 32 << 20
 _OLLAMA_WEIGHTS = ("model", "projector", "adapter", "draft")
+_TIMEOUT = httpx.Timeout(20, connect=5)
 _PATIENCE_SECONDS = 60
+_PAUSES = (1, 3)  # seconds before each further try
+# A server that cannot be reached at all is not among these, since it may be for the nodes alone.
+_BREAKS = (httpx.ReadTimeout, httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+_CONFIGS = ("config.json", "params.json")
 _LONGEST_REASON = 400
 _REGISTRY_ADVICE = {
     400: "name another tag, or write a Hugging Face repository as {hf: ..., file: ...}",
@@ -61,8 +66,9 @@ def _notice_a_limit(reply: httpx.Response) -> None:
         raise _Limited(wait)
 
 
-def _wait_out_limits(ask: Callable[[], None]) -> None:
-    waited = 0.0
+def _ask_patiently(ask: Callable[[], None]) -> None:
+    """Outlasts rate limits and passing faults, after which a machine would be rented unchecked."""
+    waited, pauses = 0.0, list(_PAUSES)
     while True:
         try:
             return ask()
@@ -70,6 +76,11 @@ def _wait_out_limits(ask: Callable[[], None]) -> None:
             if (waited := waited + limit.wait) > _PATIENCE_SECONDS:
                 raise
             time.sleep(limit.wait)
+        except (*_BREAKS, httpx.HTTPStatusError) as error:
+            is_final = isinstance(error, httpx.HTTPStatusError) and error.response.status_code < 500
+            if is_final or not pauses:
+                raise
+            time.sleep(pauses.pop(0))
 
 
 def _gguf_shape(http: httpx.Client, url: str, weights: int) -> Shape:
@@ -113,12 +124,13 @@ def _on_the_hub(http: httpx.Client, query: Query, facts: ModelFacts) -> None:
         names = model_files.choose_files(list(sizes), query.source, query.format, read)
     except StepError as error:
         raise _Refused(str(error)) from None
-    main = repository.url(commit, names[0])
-    _checked(http.head(main, follow_redirects=False))  # only a file tells if it is gated
+    # Only a file tells if it is gated. A mirror may fetch all of it first, so a small one is asked.
+    probed = next((name for name in _CONFIGS if name in names), names[0])
+    _checked(http.head(repository.url(commit, probed), follow_redirects=False))
     facts.disk_bytes = sum(sizes[name] for name in names)
     facts.is_in_parts = model_files.is_in_parts(names[0])
     if query.wants_shape and names[0].endswith(".gguf"):
-        facts.shape = _gguf_shape(http, main, facts.disk_bytes)
+        facts.shape = _gguf_shape(http, repository.url(commit, names[0]), facts.disk_bytes)
     elif query.wants_shape:
         weights = sum(sizes[name] for name in names if name.endswith(".safetensors"))
         facts.shape = _folder_shape(names, read, weights)
@@ -132,10 +144,10 @@ def _in_a_registry(http: httpx.Client, query: Query, facts: ModelFacts) -> None:
     reply = http.get(f"{url}/manifests/{tag}", headers=accept)
     if advice := _REGISTRY_ADVICE.get(reply.status_code):
         raise _Refused(f"its registry answers {_answer(reply)}; {advice}")
-    if reply.is_error:  # Ollama itself may get through, with its key or by its version
+    if reply.is_client_error:  # Ollama itself may get through, with its key or by its version
         facts.problem = f"its registry answers {_answer(reply)}"
         return
-    if not (layers := reply.json()["layers"]):
+    if not (layers := reply.raise_for_status().json()["layers"]):
         raise _Refused("it has no weights, and runs only in Ollama's cloud; name another tag")
     facts.disk_bytes = sum(layer["size"] for layer in layers)
     weights = [layer for layer in layers if layer["mediaType"].endswith(_OLLAMA_WEIGHTS)]
@@ -160,10 +172,9 @@ def look_up(query: Query, token: str | None = None, commit: str | None = None) -
     ask = {"hf": _on_the_hub, "url": _at_a_url, "ollama": _in_a_registry}[kind]
     headers = {"Authorization": f"Bearer {token.strip()}"} if token and kind == "hf" else {}
     try:
-        timeout = httpx.Timeout(20, connect=5)
-        with web.client(headers=headers, timeout=timeout, follow_redirects=True) as http:
+        with web.client(headers=headers, timeout=_TIMEOUT, follow_redirects=True) as http:
             http.event_hooks["response"].append(_notice_a_limit)
-            _wait_out_limits(lambda: ask(http, query, facts))
+            _ask_patiently(lambda: ask(http, query, facts))
     except _Refused as error:
         facts.refusal = str(error)
     except (web.ProxyProblem, _Limited) as error:

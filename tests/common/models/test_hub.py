@@ -1,11 +1,13 @@
-"""The look-up and the nodes read the Hub alike: its pages, mirrors and rate limits."""
+"""The look-up and the nodes read the Hub alike: its pages, mirrors, faults and rate limits."""
 
 import time
 
+import httpx
 import pytest
 
 from gpunode.common.models import hub
 from gpunode.common.step_errors import StepError
+from gpunode.models import lookup
 from gpunode.node.install import model_download
 from gpunode.spec.loading.problems import SpecError
 from tests.support import shapes
@@ -15,7 +17,7 @@ from tests.support.plans import judged
 
 def test_the_hubs_reason_is_shown(downloads):
     model, reason = shapes.add_config(downloads, {}), "Your request awaits a review."
-    path = f"/{model}/resolve/{'c' * 40}/model.safetensors"
+    path = f"/{model}/resolve/{'c' * 40}/config.json"
     downloads.refusals[path] = [(403, {"X_Error_Message": reason}, b"")]
     with pytest.raises(SpecError, match=reason):
         judged(downloads, vllm={"model": model})
@@ -59,6 +61,50 @@ def test_a_longer_wait_is_named_and_not_sat_out(tmp_path, downloads, waits):
     with pytest.raises(StepError, match="try again in 3600 s; gpunode:hf_token raises"):
         engine_on_a_node(tmp_path, downloads, "vllm", model=model)
     assert waits == []
+
+
+def test_a_look_up_asks_nothing_about_weights_that_a_mirror_would_fetch_first(downloads):
+    model = shapes.add_config(downloads, shapes.dense(1, 8, 1, 1, 8192))
+    assert judged(downloads, vllm={"model": model}).warnings == []
+    assert not [path for _, path, _ in downloads.requests if path.endswith(".safetensors")]
+
+
+def test_a_gguf_repository_is_seen_to_be_gated_by_its_weights(downloads):
+    downloads.add_repository("test/m-GGUF", {"m.gguf": b""}, token="right")
+    with pytest.raises(SpecError, match="needs a valid gpunode:hf_token"):
+        judged(downloads, llamacpp={"model": "test/m-GGUF"})
+
+
+def _hang_up(request):
+    raise ConnectionResetError
+
+
+def _stall(request):
+    request.rfile.read()  # until the client gives up
+    raise ConnectionResetError
+
+
+@pytest.mark.parametrize("fault", [lambda request: (502, {}), _hang_up, _stall])
+def test_a_look_up_outlasts_a_fault_of_any_request(downloads, waits, monkeypatch, fault):
+    monkeypatch.setattr(lookup, "_TIMEOUT", httpx.Timeout(0.2 if fault is _stall else 20))
+    model = shapes.add_config(downloads, shapes.dense(1, 8, 1, 1, 8192))
+    clean = judged(downloads, vllm={"model": model}).nodes[0].load
+    paths = {path for _, path, _ in downloads.requests}
+    assert len(paths) == 4
+    for path in paths:
+        downloads.hooks[path] = lambda request, path=path: (
+            downloads.hooks.pop(path) and fault(request)
+        )
+        assert judged(downloads, vllm={"model": model}).nodes[0].load == clean
+        assert not downloads.hooks
+
+
+@pytest.mark.parametrize(("status", "expected"), [(500, [1, 3]), (418, [])])
+def test_a_fault_that_lasts_is_a_warning(downloads, waits, status, expected):
+    model = shapes.add_config(downloads, {})
+    downloads.hooks[f"/api/models/{model}/revision/main"] = lambda request: (status, {})
+    [warning] = judged(downloads, vllm={"model": model}).warnings
+    assert f"its server answers HTTP {status}" in warning and waits == expected
 
 
 def test_a_listing_follows_its_pages_on_the_mirror_and_leaves_out_paths_that_escape():
