@@ -110,10 +110,10 @@ def _login(props: MachineInputs, endpoint: SshEndpoint) -> Login:
 
 
 def _renter(news: MachineInputs) -> renting.Renter:
-    def unreached(endpoint: SshEndpoint) -> list[str]:
-        return first_steps.unreached_sources(_login(news, endpoint), news)
+    def defect(endpoint: SshEndpoint) -> str | None:
+        return first_steps.defect(_login(news, endpoint), news)
 
-    return renting.Renter(_order(news), cloud.connect, ResourceLog(news), unreached)
+    return renting.Renter(_order(news), cloud.connect, ResourceLog(news), defect)
 
 
 def _running(news: MachineInputs, rented: renting.Rented, generation: int) -> MachineProperties:

@@ -54,7 +54,7 @@ def guard_of(plan: NodePlan, fleet_context: FleetContext) -> Guard | None:
 
 
 def way_out_of(plan: NodePlan, fleet_context: FleetContext) -> WayOut | None:
-    if not plan.needs.sources:
+    if not (plan.needs.sources or plan.needs.gpu):
         return None
     needs = dump(plan.needs, include={"sources", "mirror", "ignore"})
     return {"needs": needs, "owner": owner(plan.name, fleet_context.token)}

@@ -94,6 +94,7 @@ class Cloud(abc.ABC):
     LISTING_SECONDS: ClassVar[float] = 60  # how late a new machine may show in the list
     SILENT_BOOT_FAILS: ClassVar[bool] = True  # false where a firewall could silence its SSH
     IS_MARKETPLACE: ClassVar[bool] = False  # each host has its own network, and its own end date
+    SHARES_HOSTS: ClassVar[bool] = False  # its machines are containers, beside other customers'
     AFTER_THE_END: ClassVar[str] = "it cannot start again"  # what follows a rental's end date
     PLANTS_HOST_KEY: ClassVar[bool] = False  # whether `rent` passes on `first_login.planting`
     LAST_RESORTS: ClassVar[tuple[str, ...]] = ()  # routes that are slow

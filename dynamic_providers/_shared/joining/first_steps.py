@@ -57,15 +57,27 @@ def _examine(login: Login, needs: HostRequirements, owner: Owner, props: Machine
     )
 
 
-def unreached_sources(login: Login, props: MachineInputs) -> list[str]:
-    """Lists the download sources that a new machine cannot reach.
+def defect(login: Login, props: MachineInputs) -> str | None:
+    """Names a fault of a new machine's host, such as a download source that it cannot reach.
 
-    The preflight finds that too, but only the Machine can still move on to another host.
+    That would show later too, but only the Machine can still move on to another host.
     """
+    from gpunode.remote import foreign_use, pool
+
     if not (wanted := props["context"].get("way_out")):
-        return []
-    report = _examine(login, load(HostRequirements, wanted["needs"]), wanted["owner"], props)
-    return [f.text for f in report.findings if (f.check, f.level) == ("sources", "fail")]
+        return None
+    needs, rental = load(HostRequirements, wanted["needs"]), rental_of(props)
+    kind, progress = cloud.of(props), ResourceLog(props).progress
+    if kind.SHARES_HOSTS and rental.needs_gpu and "gpu" not in needs.ignore:
+        problem = pool.retry_ssh(
+            lambda: foreign_use.problem(pool.link(login)), login, rental.ssh_seconds, progress
+        )
+        if problem:
+            return problem
+    if not kind.IS_MARKETPLACE:  # elsewhere the next machine has the same way out
+        return None
+    findings = _examine(login, needs, wanted["owner"], props).findings
+    return next((f.text for f in findings if (f.check, f.level) == ("sources", "fail")), None)
 
 
 def guard(wanted: Guard, login: Login, machine: MachineId, props: MachineInputs) -> None:

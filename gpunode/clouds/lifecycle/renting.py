@@ -37,10 +37,10 @@ class Renter:
         order: Order,
         connect: Connect,
         report: Report,
-        unreached: Callable[[SshEndpoint], list[str]] = lambda way: [],
+        defect: Callable[[SshEndpoint], str | None] = lambda way: None,
     ) -> None:
-        """`unreached` asks a machine which of the node's sources do not answer it."""
-        self._unreached = unreached
+        """`defect` looks on a new machine for a fault that the next one may not have."""
+        self._defect = defect
         self._order = order
         self._connect = connect
         self._cloud = connect(order.provider, order.place)
@@ -268,10 +268,8 @@ class Renter:
             raise BootFailed(mismatch)
         self._cloud.configure(instance, self._order, self._report)
         way = first_login.find_way(self._cloud, look, self._order, self._report)
-        # Only on a marketplace may the next machine have another way out.
-        may_move_on = self._cloud.IS_MARKETPLACE and instance_id not in self._order.used
-        if may_move_on and (unreached := self._unreached(way)):
-            raise BootFailed(unreached[0])
+        if instance_id not in self._order.used and (defect := self._defect(way)):
+            raise BootFailed(defect)
         # A killed `up` may have asked for a machine or a volume that only shows by then.
         pace.sleep(self._started + self._cloud.LISTING_SECONDS - pace.now())
         return self._finish(instance_id, way, was_resumed=False)

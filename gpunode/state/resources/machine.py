@@ -41,7 +41,7 @@ class Guard(TypedDict):
 
 
 class WayOut(TypedDict):
-    """What a Machine needs to check that it reaches the sources of the node's downloads."""
+    """What a Machine needs to check a new host, such as its way to the node's downloads."""
 
     needs: Dump[HostRequirements]
     owner: Owner

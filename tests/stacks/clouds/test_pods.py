@@ -2,9 +2,10 @@
 
 import pytest
 
+from gpunode.plan.engines import RULES
 from tests.simulators.runpod import RunPod
 from tests.simulators.server import TIME_SCALE
-from tests.support import pools
+from tests.support import gpus, pools
 from tests.support.consoles import IDLE, Console
 from tests.support.machines import pods
 from tests.support.nodes import MACHINES
@@ -119,6 +120,29 @@ def test_a_new_node_adopts_a_volume_with_its_models_and_none_of_the_former_keys(
     keys = console.host.run("cat ~/.ssh/authorized_keys /etc/ssh/ssh_host_ed25519_key.pub")
     assert not set(former.splitlines()) & set(keys.splitlines())
     shows_no_change(stack)
+
+
+def test_a_pod_whose_gpu_is_full_is_replaced_and_vllm_resumes_from_the_volume(
+    stack, runpod, downloads, monkeypatch
+):
+    gpus.add_package(downloads, "vllm", RULES["vllm"].BUILDS["pip", "gpu"].version)
+    monkeypatch.setattr(pods.Pod, "variables", [f"UV_DEFAULT_INDEX={downloads.add_index()}"])
+    runpod.switch_on("gpu_memory_full", 1)
+    console = PodConsole(stack, runpod)
+    engines = {"vllm": {"model": gpus.add_model(downloads, "test/small")}}
+    run = console.configure({"idle": "1h"}, engines=engines).up()
+    assert "others on its host hold" in run.text and runpod.created == 2
+    [pod] = (runpod.guests[machine["id"]] for machine in runpod.machines())
+
+    stack.gpunode("park")
+    eventually(console.is_wiped)
+    pod.is_offline, fetched = True, len(downloads.requests)
+    stack.gpunode("resume")
+    with stack.tunnel():
+        assert gpus.flag(gpus.report(stack), "--served-model-name") == "test/small"
+    assert downloads.requests[fetched:] == []
+    stack.destroy()
+    assert runpod.leftovers() == []
 
 
 def test_a_request_wakes_a_pod_unless_it_starts_without_a_gpu(stack, runpod, downloads):

@@ -27,6 +27,7 @@ class Pod(Host):
     """
 
     lacks = ()  # the packages that its image is without
+    variables = ()  # the lines that its image has in /etc/environment
 
     def __init__(self, mount, ports=(), keeps_owners=False):
         self.kind, self.number = "container", next(numbers)
@@ -51,6 +52,7 @@ class Pod(Host):
         if count:
             smi = '"$1/usr/bin/nvidia-smi"'
             lines.append(f"printf %s {shlex.quote(gpus.nvidia_smi(count))} >{smi}; chmod +x {smi}")
+        lines += [f'echo {shlex.quote(line)} >>"$1/etc/environment"' for line in self.variables]
         if self.lacks:
             purge = f"dpkg --purge --force-depends --force-unsafe-io {shlex.join(self.lacks)}"
             lines.append(f'chroot "$1" {purge} >/dev/null')

@@ -84,6 +84,7 @@ class RunPod(
     spec=RunPodMachine,
 ):
     TRIES = 3
+    SHARES_HOSTS = True
     RENTS_BESIDE = True  # two pods can have one network volume
 
     def __init__(self, url: str, key: str) -> None:

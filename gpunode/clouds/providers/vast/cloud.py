@@ -91,6 +91,7 @@ def _label(order: Order) -> str:
 class Vast(SupportsRouterKeys, SupportsPrices, SupportsCharges, SupportsSelfStop, spec=VastMachine):
     TRIES = 4
     IS_MARKETPLACE = True
+    SHARES_HOSTS = True
     AFTER_THE_END = "it cannot start again, and its disk may be deleted 48 hours later"
     LAST_RESORTS = ("proxy",)
     RENTS_BESIDE = True
