@@ -257,6 +257,16 @@ def test_a_typo_in_a_later_entry_fails_the_preview_and_a_card_not_sold_does_not(
     )
 
 
+@pytest.mark.parametrize("first", ["hyperstack", "lambda", "runpod", "vast"])
+def test_a_number_of_gpus_that_a_cloud_does_not_sell_leads_to_the_next_entry(market, first):
+    second = "runpod" if first == "vast" else "vast"
+    written = entries(first, second)
+    if written[0].pop("flavor", None):
+        written[0]["gpu"] = "L40"
+    written[0]["gpu_count"] = 14
+    assert Group(written).up().provider() == second
+
+
 @pytest.mark.parametrize("is_sold_out", [False, True])
 def test_an_entry_that_the_model_does_not_fit_fails_the_preview(market, downloads, is_sold_out):
     roomy = {"provider": "hyperstack", "region": "CANADA-1", "flavor": "n3-H100x1"}

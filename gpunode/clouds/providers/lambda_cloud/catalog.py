@@ -78,7 +78,7 @@ def _named(kinds: list[InstanceType], rental: Rental) -> list[InstanceType]:
     if found := [kind for kind in kinds if kind.gpus == machine.gpu_count]:
         return found
     counts = " or ".join(map(str, sorted({kind.gpus for kind in kinds})))
-    raise InvalidRequest(
+    raise gpu_choice.NotSold(
         f"Lambda has no machine with {machine.gpu_count}x {' or '.join(machine.gpu)}; "
         f"write a gpu_count of {counts}"
     )
