@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+ENGINE_USER = "gpunode"  # the `base` step adds it wherever we are root
+
 # A host with root and systemd, one with root alone, and one on which we are a plain user.
 LayoutKind = Literal["systemd", "container", "user"]
 

@@ -8,10 +8,8 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpunode.common.host import LayoutKind, LayoutRecord
+from gpunode.common.host import ENGINE_USER, LayoutKind, LayoutRecord
 from gpunode.node.lasting import mount
-
-ENGINE_USER = "gpunode"
 
 
 @dataclass(frozen=True)

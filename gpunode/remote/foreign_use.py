@@ -2,7 +2,7 @@
 
 import re
 
-from gpunode.node.layout import ENGINE_USER
+from gpunode.common.host import ENGINE_USER
 from gpunode.remote.ssh.link import Link
 
 # A GPU that nobody uses lacks a few hundredths, and vLLM asks for nine tenths.

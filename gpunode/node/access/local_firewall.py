@@ -11,11 +11,11 @@ import shutil
 from pathlib import Path
 
 from gpunode.common import files
+from gpunode.common.host import ENGINE_USER
 from gpunode.common.step_errors import StepError, Stopped
 from gpunode.node import services
 from gpunode.node.access.base_job import BaseJob
 from gpunode.node.job.context import Job
-from gpunode.node.layout import ENGINE_USER
 from gpunode.node.serving import proxy
 from gpunode.node.system import accounts, packages
 from gpunode.node.system.nftables import Table

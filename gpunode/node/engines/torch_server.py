@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import ClassVar, Union, cast
 
 from gpunode.common import Json, files
+from gpunode.common.host import ENGINE_USER
 from gpunode.common.models import model_config
 from gpunode.common.models.model_files import source_id
 from gpunode.common.params.engine import MakersInstall, PackageInstall
@@ -20,7 +21,6 @@ from gpunode.common.params.serve import ClusterRank
 from gpunode.common.step_errors import StepError
 from gpunode.node.engines import tasks, torch_install
 from gpunode.node.engines.on_files import OnFiles
-from gpunode.node.layout import ENGINE_USER
 from gpunode.node.services import Service
 from gpunode.node.system import docker, explain, nvidia_smi
 

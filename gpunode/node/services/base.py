@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpunode.common import files
+from gpunode.common.host import ENGINE_USER
 from gpunode.node.job.context import Job
-from gpunode.node.layout import ENGINE_USER, Layout
+from gpunode.node.layout import Layout
 from gpunode.node.system import accounts, processes
 
 STOP_SECONDS = 180  # more than any service may take to stop

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import cast
 
 from gpunode.common import Json, files
+from gpunode.common.host import ENGINE_USER
 from gpunode.common.params.gateway import GatewayMemory
 from gpunode.common.params.serve import ServeMemory
 from gpunode.node import services
 from gpunode.node.job.context import Job
 from gpunode.node.job.records import StepFiles
-from gpunode.node.layout import ENGINE_USER
 from gpunode.node.serving import caddy, proxy
 from gpunode.node.system import accounts, processes
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpunode.common.host import ENGINE_USER
 from gpunode.common.params.base import BaseResult
 from gpunode.common.params.router import ROUTER_CLIENT
 from gpunode.node import services
@@ -9,7 +10,6 @@ from gpunode.node.access import engine_firewall, entrances, tunnel_keys
 from gpunode.node.access.base_job import BaseJob
 from gpunode.node.job.code import StepCode
 from gpunode.node.lasting import keeping
-from gpunode.node.layout import ENGINE_USER
 from gpunode.node.limits import router_key
 from gpunode.node.limits.folder import Folder
 from gpunode.node.system import accounts, packages, processes

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from gpunode.common import files
+from gpunode.common.host import ENGINE_USER
 from gpunode.common.params.models import ModelsContext, ModelsMemory, ModelsParams, ModelsResult
 from gpunode.common.params.step import Secrets
 from gpunode.common.step_errors import StepError
 from gpunode.node import engines
 from gpunode.node.job.code import StepCode
 from gpunode.node.job.context import Job
-from gpunode.node.layout import ENGINE_USER
 from gpunode.node.system import accounts, disks, ownership
 
 ModelsJob = Job[ModelsParams, ModelsContext, Secrets, ModelsMemory, ModelsResult]

@@ -10,9 +10,10 @@ import signal
 from pathlib import Path
 
 from gpunode.common import files
+from gpunode.common.host import ENGINE_USER
 from gpunode.common.step_errors import StepError
 from gpunode.node.job.context import Job, output_of
-from gpunode.node.layout import ENGINE_USER, Layout
+from gpunode.node.layout import Layout
 
 AGENT, GATEWAY, TUNNEL = "gpunode-agent", "gpunode-gateway", "gpunode-tunnel"
 ROUTER = "gpunode-router"
