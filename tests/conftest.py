@@ -27,7 +27,7 @@ for name in ("SSH_AUTH_SOCK", "HF_TOKEN"):
     os.environ.pop(name, None)
 # Only scripts/contract may reach a real cloud. A key file in the home folder then leads nowhere.
 if "GPUNODE_CONTRACT_MACHINE" not in os.environ:
-    _others = {k: v for k, v in os.environ.items() if not k.startswith(tuple(CLOUD_PREFIXES))}
+    _others = {k: v for k, v in os.environ.items() if not k.startswith(CLOUD_PREFIXES)}
     _set_environment(_others | dict.fromkeys([*CLOUD_URLS, _IP_LOOKUP], NOWHERE))
 # The tests start Python thousands of times, and Pulumi hundreds.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

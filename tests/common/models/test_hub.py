@@ -1,5 +1,6 @@
 """The look-up and the nodes read the Hub alike: its pages, mirrors, faults and rate limits."""
 
+import threading
 import time
 
 import httpx
@@ -34,8 +35,13 @@ def test_a_mirror_that_lists_only_branches_serves_their_commit(tmp_path, downloa
 
 @pytest.fixture
 def waits(monkeypatch):
-    slept = []
-    monkeypatch.setattr(time, "sleep", slept.append)
+    """Threads that earlier tests have left sleep as usual, and are not counted."""
+    slept, sleep, others = [], time.sleep, {*threading.enumerate()} - {threading.current_thread()}
+
+    def note(seconds):
+        (sleep if threading.current_thread() in others else slept.append)(seconds)
+
+    monkeypatch.setattr(time, "sleep", note)
     return slept
 
 
@@ -84,9 +90,12 @@ def _stall(request):
     raise ConnectionResetError
 
 
-@pytest.mark.parametrize("fault", [lambda request: (502, {}), _hang_up, _stall])
+@pytest.mark.parametrize(
+    "fault",
+    [lambda request: (502, {}), _hang_up, pytest.param(_stall, marks=pytest.mark.slow("waits"))],
+)
 def test_a_look_up_outlasts_a_fault_of_any_request(downloads, waits, monkeypatch, fault):
-    monkeypatch.setattr(lookup, "_TIMEOUT", httpx.Timeout(0.2 if fault is _stall else 20))
+    monkeypatch.setattr(lookup, "_TIMEOUT", httpx.Timeout(20, read=2))
     model = shapes.add_config(downloads, shapes.dense(1, 8, 1, 1, 8192))
     clean = judged(downloads, vllm={"model": model}).nodes[0].load
     paths = {path for _, path, _ in downloads.requests}
