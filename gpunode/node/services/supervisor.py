@@ -21,6 +21,7 @@ from gpunode.node.services.base import STOP_SECONDS, Manager, Service
 from gpunode.node.system import processes, reach
 
 _SOCKET = "supervisor.sock"
+_STOP_TRIES = 5
 # A socket's path may have about 100 bytes, and Linux can reach any folder by a short one.
 _SHORT_PATHS = sys.platform == "linux"
 
@@ -156,8 +157,11 @@ class Supervisor(Manager):
         return changed
 
     def pause(self, name: str) -> None:
-        self._call("stopProcessGroup", name, seconds=STOP_SECONDS)
-        self._call("removeProcessGroup", name)
+        # supervisord does not stop a program that has just died, and then starts it again.
+        for _ in range(_STOP_TRIES):
+            self._call("stopProcessGroup", name, seconds=STOP_SECONDS)
+            if self._call("removeProcessGroup", name) or not self._call("getProcessInfo", name):
+                return
 
     def unregister(self, job: Job, name: str) -> None:
         with job.exclusively("supervisor"):
