@@ -69,7 +69,7 @@ def nodes(hosts, tmp_path):
         def make(**options):
             node = Node(tmp_path / "volume", **options)
             stops.callback(node.pod.stop, is_orderly=False)
-            stops.callback(lambda: node.pod.port and print(node.pod.log()))
+            stops.callback(lambda: print(node.pod.log()))
             return node
 
         yield make

@@ -23,7 +23,7 @@ def runpod(stack, hosts, downloads):
         stack.environment["RUNPOD_API_KEY"] = ACCOUNT_KEY
         yield cloud
         for pod in cloud.guests.values():
-            print(pod.log() if pod.port else "")
+            print(pod.log())
 
 
 class PodConsole(Console):

@@ -75,8 +75,9 @@ class Pod(Host):
             self.address = f"root@{self.ip}:{port}"
 
     def log(self):
-        """What its command has printed since it was started."""
-        return (self.root.parent / "log").read_text()
+        """What its command has printed since it was started. A stop takes that away."""
+        with self._lock:
+            return (self.root.parent / "log").read_text() if self.port else ""
 
     def stop(self, is_orderly=True):
         with self._lock:
