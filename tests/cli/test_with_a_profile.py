@@ -15,12 +15,12 @@ import httpx
 import pytest
 
 from gpunode.keys import certificates
-from gpunode.remote.tunnel import free_port
 from gpunode.state.login import Login
 from tests.router.rig import CHAT, Rig, chunk, question, sse, streamed
 from tests.support import assets, profiles
 from tests.support.machines.lines import Echo, Line, echoes
 from tests.support.machines.sshd import Sshd, make_key
+from tests.support.ports import free_port
 from tests.support.profiles import endpoint
 from tests.support.stacks import eventually
 
@@ -69,10 +69,8 @@ def running(folder, *arguments):
 def test_a_tunnel_follows_its_nodes_and_cuts_no_other_stream(sshd, tmp_path):
     folder = tmp_path / "profile"
     with Echo() as echo, Line(sshd.port) as before, contextlib.ExitStack() as taken:
-        probes = [taken.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(6)]
-        ports = [probe.getsockname()[1] for probe in probes]
-        for probe in probes[:5]:
-            probe.close()
+        ports = [free_port() for _ in range(6)]
+        obstacle = taken.enter_context(socket.create_server(("127.0.0.1", ports[5])))
 
         def on(node, number, via=None):
             way = {"engine": f"e{number}", "login": login(sshd, via)}
@@ -92,7 +90,7 @@ def test_a_tunnel_follows_its_nodes_and_cuts_no_other_stream(sshd, tmp_path):
             before.is_silent = True
             profiles.write(folder, *staying, on("moves", 2), on("stays", 4), on("comes", 5))
             eventually(lambda: f"comes: cannot listen on port {ports[5]}" in printed())
-            probes[5].close()
+            obstacle.close()
             eventually(lambda: all(echoes(ports[number]) for number in (5, 4, 2)))
             assert echoes(stream) and not echoes(ports[3])
             assert "goes/e3 is no longer served" in printed()
