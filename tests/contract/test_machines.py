@@ -168,7 +168,7 @@ def the_audit_and_the_cost_know_all_that_bills(stack, outputs):
     assert sum(item["usd_per_hour"] for item in items) == pytest.approx(
         outputs.usd_per_hour, abs=1e-4
     )
-    rows = json.loads(stack.gpunode("cost", "--json"))["nodes"]
+    rows = json.loads(stack.gpunode("cost", "--json", "--since", "1d"))["nodes"]
     assert [row["node"] for row in rows if row["usd"] > 0] == ["chat-0", "chat-1", "chat-2"]
 
 

@@ -9,6 +9,7 @@ from gpunode.router.api.errors import Refusal
 from gpunode.router.clients import Clients, key_digest
 from gpunode.router.usage import Usage
 from tests.router.rig import CHAT, NODE_KEY, question
+from tests.support.calendar_days import one_day_for
 from tests.support.stacks import PLAIN_HTTP, eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -119,6 +120,7 @@ def test_keys_come_and_go_while_it_runs(rig):
 
 
 def test_a_spent_quota_is_a_429_that_reaches_no_node_and_outlasts_a_restart(rig):
+    one_day_for(30)
     engine = rig.add_engine("a")
     rig.add_client("ci", tokens_per_day=15)
     assert [rig.ask(client="ci").status_code for _ in range(3)] == [200, 200, 429]

@@ -11,6 +11,7 @@ from gpunode.node.layout import Layout
 from gpunode.node.limits import parking
 from gpunode.router.scaling import scaler, unit
 from tests.router.rig import NODE_KEY, question
+from tests.support.calendar_days import one_day_for
 from tests.support.pretend_pool import scale, window
 from tests.support.stacks import eventually
 from tests.support.watchdogs import RealWatchdog
@@ -85,6 +86,7 @@ def test_a_node_that_cannot_be_woken_is_passed_over_and_the_client_is_told_why(r
 
 
 def test_a_spent_group_gets_429_and_the_time_when_it_may_run_again(rig, pool):
+    one_day_for(60)
     now = time.time()
     start, end = spending.month_of(now)
     prices = {"running": 1, "parked": 0}
@@ -100,6 +102,7 @@ def test_a_spent_group_gets_429_and_the_time_when_it_may_run_again(rig, pool):
 
 
 def test_a_node_whose_budget_ends_is_parked_and_the_next_takes_over(rig, pool):
+    one_day_for(60)
     pool.add("a", budget={"hours_per_day": 2 / 3600}), pool.add("b")
     pool.start()
     pool.scale["min"] = 1

@@ -19,6 +19,7 @@ from gpunode.control.machines import Unreported
 from gpunode.control.state import Node as StoredNode
 from gpunode.control.state import State
 from tests.clouds.conftest import clock, cloud, drained, hyperstack, vast  # noqa: F401
+from tests.support.calendar_days import one_day_for
 from tests.support.nodes import Node, new_process
 from tests.support.saved_stack import SavedProject
 
@@ -115,6 +116,7 @@ def test_a_cloud_that_cannot_be_asked_is_a_note(vast, tmp_path):  # noqa: F811
 
 
 def test_a_routers_intervals_spend_a_budget_and_nothing_is_woken(vast, tmp_path):  # noqa: F811
+    one_day_for(30)
     stack = rented(tmp_path, "vast", limits={"usd_per_month": 500}, state="running")
     state, now = stack.state, time.time()
     nodes = list(state.nodes.values())

@@ -11,6 +11,7 @@ from gpunode.node.limits import parking
 from gpunode.node.serving import gate, loopback
 from gpunode.node.system import processes
 from tests.node.serving.test_drain import HeldAnswer, in_the_background, is_drained, vllm
+from tests.support.calendar_days import one_day_for
 from tests.support.job_node import JobNode
 from tests.support.stacks import eventually
 from tests.support.watchdogs import RealWatchdog
@@ -90,6 +91,7 @@ def _a_machine_that_was_parked_drained_boots_and_serves(node, dog):
 
 
 def _a_spent_budget_drains_it_first(node, dog):
+    one_day_for(120)
     prices, hours = {"running": 1, "parked": 0}, 1000
     dog.params |= {"is_rented": False, "budget": {"usd_per_month": hours}}
     dog.start(prices=prices)

@@ -180,7 +180,7 @@ def test_a_machine_that_a_killed_up_rented_is_seen_and_adopted_or_swept(stack, m
         if ups_again:
             market["runpod"].switch_off("no_stock")
         else:
-            assert "chat-0" in stack.gpunode("cost")
+            assert "chat-0" in stack.gpunode("cost", "--since", "1d")
         _recovers(stack, market, ups_again)
         assert cloud.created == before + 1
 

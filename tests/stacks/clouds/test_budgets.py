@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gpunode.common.scaling import spending
+from tests.support.calendar_days import one_day_for
 from tests.support.consoles import VastConsole
 from tests.support.stacks import eventually
 
@@ -15,8 +15,7 @@ MACHINE = "--replace=**::chat-0/machine"
 
 
 def test_a_budget_holds_through_a_park_and_a_replacement(stack, vast):
-    if (rest := spending.day_of(time.time())[1] - time.time()) < 600:
-        pytest.skip(f"a day's budget starts anew in {rest:.0f} s")
+    one_day_for(420)
     console = VastConsole(stack, vast)
     console.configure(ROOMY).up()
     its_hours_are_carried_to_another_machine(stack, console)

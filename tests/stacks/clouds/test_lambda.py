@@ -77,7 +77,7 @@ def it_cannot_be_parked_and_its_cost_is_known(stack):
         (1.29, stack.name),
         (0.02, stack.name),
     ]
-    [node] = json.loads(stack.gpunode("cost", "--json"))["nodes"]
+    [node] = json.loads(stack.gpunode("cost", "--json", "--since", "1d"))["nodes"]
     assert node["usd"] == pytest.approx(1.31 * node["hours_running"], abs=0.01)
     assert node["hours_running"] > 0
 

@@ -16,6 +16,7 @@ from gpunode.remote import pool
 from gpunode.state import properties
 from gpunode.state.login import Connection
 from tests.support import gpus
+from tests.support.calendar_days import one_day_for
 from tests.support.consoles import HyperstackConsole, OpenStackConsole
 from tests.support.nodes import MACHINES
 from tests.support.stacks import LLAMACPP, eventually
@@ -51,6 +52,7 @@ def expect_no_change(stack, *arguments):
 
 
 def spend_the_month(stack, node):
+    one_day_for(180)
     now = time.time()
     dear = spending.interval(now - 1, now, True, {"running": 1000 * spending.HOUR, "parked": 0})
     IntervalStore(stack.folder / ".gpunode/_usage" / stack.name).add(node, [dear])
