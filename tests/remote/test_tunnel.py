@@ -17,7 +17,7 @@ from gpunode.common.errors import GpunodeError
 from gpunode.remote.ssh import penalties
 from gpunode.remote.tunnel import Tunnel, free_port
 from gpunode.state.login import Login
-from tests.support import assets
+from tests.support import assets, ports
 from tests.support.machines.lines import Echo, Line, echoes, processes_with
 from tests.support.machines.sshd import Sshd, make_key
 from tests.support.stacks import eventually
@@ -77,7 +77,7 @@ def test_a_tunnel_carries_data_and_reconnects(pinned, server, line, downloads):
 @pytest.mark.slow("real time")
 def test_a_full_uplink_cuts_no_stream_but_a_dead_link_is_noticed(pinned, server, echo):
     """Both wait for ssh's probes, so they share the time."""
-    uploads = free_port()
+    uploads = ports.free_port()
     with (
         Line(server.port) as slow,
         Line(server.port) as dead,
@@ -115,7 +115,7 @@ def test_it_follows_a_moved_port_and_stays_for_other_changes(pinned, server, lin
 @pytest.mark.parametrize("is_picked", [True, False])
 def test_it_is_not_open_while_a_stranger_has_its_port(pinned, server, line, echo, is_picked):
     login = pinned(address=through(line, server))
-    with Tunnel(login, echo.port, 0 if is_picked else free_port(), print) as tunnel:
+    with Tunnel(login, echo.port, 0 if is_picked else ports.free_port(), print) as tunnel:
         assert tunnel.wait(30)
         port, line.is_closed = tunnel.local_port, True
         line.cut()

@@ -21,6 +21,7 @@ from gpunode.common.files import checksum
 from gpunode.node.install import tools
 from gpunode.node.serving import loopback
 from gpunode.node.system import processes
+from tests.support.ports import free_port
 
 CACHE = Path(os.environ.get("GPUNODE_TEST_CACHE") or f"/var/tmp/gpunode-tests-{os.getuid()}")
 CHAT_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,7 +101,7 @@ def repository_files(name):
 
 def _import_into_ollama(store, files):
     """Makes the model `smol` in the store, and returns its GGUF file."""
-    program, port = conda("ollama") / "bin/ollama", loopback.free_port()
+    program, port = conda("ollama") / "bin/ollama", free_port()
     env = {"HOME": str(CACHE), "OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1"}
     env |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_MODELS": str(store)}
     digests = {name: f"sha256:{checksum(path)}" for name, path in files.items()}

@@ -11,6 +11,7 @@ from gpunode.node.system import processes
 from gpunode.remote import bundle
 from tests.support import gpus
 from tests.support.plans import plan
+from tests.support.ports import free_port
 
 KEY = "a-clients-key"
 
@@ -19,8 +20,8 @@ class JobNode:
     def __init__(self, folder, downloads):
         self.layout = Layout("user", folder / "node", folder / "models")
         self.folder, self._downloads, self.notes = folder, downloads, []
-        self.port = loopback.free_port()
-        self.engine_port = next(port for port in iter(loopback.free_port, 0) if port != self.port)
+        self.port = free_port()
+        self.engine_port = free_port()
         self.layout.engine_home.mkdir(parents=True, mode=0o700)
         own_code.archive = bundle.archive()
 

@@ -7,12 +7,12 @@ import sys
 import httpx
 import openai
 
-from gpunode.node.serving import loopback
 from tests.support import assets
 from tests.support.machines import docker
 from tests.support.machines.guests import Relay
 from tests.support.machines.visitors import QUESTION
 from tests.support.nodes import MACHINES
+from tests.support.ports import free_port
 from tests.support.stacks import LLAMACPP, eventually
 
 
@@ -128,7 +128,7 @@ class PoolStack:
     @contextlib.contextmanager
     def second_router(self):
         """Yields its URL."""
-        port = loopback.free_port()
+        port = free_port()
         with self.router(f"--port={port}"):
             yield f"http://127.0.0.1:{port}/v1"
 

@@ -6,8 +6,8 @@ import subprocess
 
 import httpx
 
-from gpunode.node.serving import loopback
 from tests.support import assets
+from tests.support.ports import free_port
 from tests.support.stacks import NOWHERE, eventually
 
 LITELLM = "litellm[proxy]==1.108.22"
@@ -25,7 +25,7 @@ def github_tools(path):
 @contextlib.contextmanager
 def litellm(config, **variables):
     """Yields the base URL of its proxy."""
-    program, port = assets.makers_client(LITELLM) / "bin/litellm", loopback.free_port()
+    program, port = assets.makers_client(LITELLM) / "bin/litellm", free_port()
     local = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS", "POLICY_TEMPLATES")
     env = {f"LITELLM_LOCAL_{name}": "True" for name in local} | OFFLINE | variables
     env |= {"HOME": str(config.parent), "PATH": os.defpath, "LITELLM_TELEMETRY": "False"}

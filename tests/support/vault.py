@@ -14,6 +14,7 @@ from http import HTTPStatus
 from gpunode.node.serving import loopback
 from gpunode.node.system import processes
 from tests.support import assets
+from tests.support.ports import free_port
 
 PROVIDER = "hashivault://gpunode"
 
@@ -30,7 +31,7 @@ def _config(path):
 def _port():
     """Starts the server, which runs until this process ends."""
     command = [assets.conda("vault") / "bin/vault", "server", "-dev", "-dev-no-store-token"]
-    port = loopback.free_port()
+    port = free_port()
     server = subprocess.Popen(
         [*command, f"-dev-listen-address=127.0.0.1:{port}", f"-config={_config()}"],
         env={"HOME": str(assets.CACHE), "VAULT_DEV_ROOT_TOKEN_ID": _TOKEN},

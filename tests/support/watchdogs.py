@@ -7,10 +7,10 @@ from gpunode.common.scaling import leases
 from gpunode.node.job.context import Job
 from gpunode.node.limits import clock, router_key
 from gpunode.node.limits.folder import Folder
-from gpunode.node.serving import loopback
 from gpunode.node.steps import limits
 from gpunode.node.system import processes
 from gpunode.remote import bundle
+from tests.support.ports import free_port
 from tests.support.stacks import PLAIN_HTTP
 
 ROUTER_KEY = "the-routers-key"
@@ -47,7 +47,7 @@ class RealWatchdog(Caller):
     """`params` override those of a pool's owned host. A rented one has no key to its cloud."""
 
     def __init__(self, layout, key=ROUTER_KEY, port=None, **params):
-        super().__init__(port or loopback.free_port(), key)
+        super().__init__(port or free_port(), key)
         self.layout, self.folder = layout, Folder(layout)
         self.params = {"then": "park", "enforced_by": "node", "keeps_address": False}
         self.params |= {"is_rented": False, "idle": 3600, "is_scaled": True}

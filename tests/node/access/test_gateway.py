@@ -13,11 +13,11 @@ from gpunode.node.access import entrances, gateway
 from gpunode.node.job import runner
 from gpunode.node.job.context import Job
 from gpunode.node.job.records import StepFiles
-from gpunode.node.serving import loopback
 from gpunode.node.steps import gateway as step_code
 from tests.router.rig import CHAT, Rig, chunk, question, sse, streamed
 from tests.support.job_node import JobNode
 from tests.support.plans import plan
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 
 pytestmark = pytest.mark.slow("Caddy")
@@ -31,8 +31,8 @@ class Gateway:
             {"g": {"machine": "local", "metrics": True}}, environment=downloads.environment
         )
         step = next(step for step in planned.nodes[0].steps if step.kind == "gateway")
-        self.layout, self.port = node.layout, loopback.free_port()
-        self.params = step.params | {"inner_port": loopback.free_port(), "port": self.port}
+        self.layout, self.port = node.layout, free_port()
+        self.params = step.params | {"inner_port": free_port(), "port": self.port}
         self.params |= {"address": "127.0.0.1", "sources": []}
         self.secrets = {"api_keys": KEYS}
         self.step = {"name": "gateway", "kind": "gateway", "node": "g-0", "revision": 1}

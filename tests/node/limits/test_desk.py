@@ -14,9 +14,9 @@ from gpunode.node.layout import Layout
 from gpunode.node.limits import desk, parking, router_key, self_stop, server, use, watchdog
 from gpunode.node.limits.clock import Moment
 from gpunode.node.limits.folder import Folder
-from gpunode.node.serving import loopback
 from gpunode.node.serving.liveness.watch import probe_file
 from gpunode.node.system import locks
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 from tests.support.watchdogs import ROUTER_KEY, Caller
 
@@ -40,7 +40,7 @@ class Dog(Caller):
         monkeypatch.setattr("os.sync", lambda: None)
 
     def start(self, **settings):
-        self.port = loopback.free_port()
+        self.port = free_port()
         self.settings |= {"router_port": self.port, **settings}
         self.process = watchdog.Watchdog(self.folder, self.settings)
         self.tick(0)
@@ -193,7 +193,7 @@ def test_a_held_host_is_not_resumed_until_the_operator_does_it(dog):
 
 def test_a_pools_grace_ends_when_its_engines_answer(dog):
     manager = dog.start().process._manager
-    files.write_json(probe_file(manager, "engine.e"), {"address": loopback.free_port()})
+    files.write_json(probe_file(manager, "engine.e"), {"address": free_port()})
     assert dog.boot(off=HOUR).tick(100) == {"idle": 800}
     files.write_json(probe_file(manager, "engine.e"), {"address": dog.port})  # it answers 501
     assert dog.tick(1) == {"idle": 600}
@@ -208,7 +208,7 @@ def test_a_pools_worker_is_not_idle_while_its_head_boots_and_loads(tmp_path, mon
     files.write_json(worker.layout.services / "engine.e/probe.json", {"address": None})
     head.start()
     worker.start()
-    port, addresses = loopback.free_port(), ["127.0.0.1", "127.0.0.2"]
+    port, addresses = free_port(), ["127.0.0.1", "127.0.0.2"]
     head.settings["peers"] = {"address": addresses[0], "others": addresses[1:], "port": port}
     worker.settings["peers"] = {"address": addresses[1], "others": addresses[:1], "port": port}
     assert worker.boot(off=HOUR).tick(100) == {"idle": 800}

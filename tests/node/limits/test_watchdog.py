@@ -17,6 +17,7 @@ from gpunode.node.limits.clock import Moment
 from gpunode.node.limits.folder import Folder
 from gpunode.node.serving import loopback, proxy
 from tests.support import assets
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 
 COUNT = "/v1/messages/count_tokens"
@@ -53,7 +54,7 @@ class _Engine(http.server.BaseHTTPRequestHandler):
 def proxied(layout, counts_use=True):
     """An engine behind a real Caddy. Yields the engine, and the proxy's port."""
     engine = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Engine)
-    engine.paths, engine.may_end, port = [], threading.Event(), loopback.free_port()
+    engine.paths, engine.may_end, port = [], threading.Event(), free_port()
     threading.Thread(target=engine.serve_forever, args=(0.05,), daemon=True).start()
     routes = ["POST /chat", "GET /models", "POST /api/show", "GET /v1/models", f"POST {COUNT}"]
     text, revision = proxy.configuration(port, engine.server_port, routes, ["k3y"], counts_use)

@@ -25,6 +25,7 @@ from gpunode.node.serving.liveness.monitor import Monitor
 from gpunode.node.serving.liveness.watch import Patience, Probe, Watch, probe_file
 from tests.support import assets, gpus
 from tests.support.job_node import KEY, JobNode
+from tests.support.ports import free_port
 from tests.support.stacks import REPOSITORY, eventually
 
 pytestmark = pytest.mark.slow("Caddy and an engine")
@@ -150,7 +151,7 @@ def _a_change_waits_for_a_stream(node, downloads):
     with client_of(node) as client:
         assert client.get("/v1/models").status_code == 200  # and its connection stays open
         held = HeldAnswer(node)
-        node.engine_port = loopback.free_port()  # so the proxy's way to the engine changes too
+        node.engine_port = free_port()  # so the proxy's way to the engine changes too
         up = in_the_background(node.configure(vllm(node, downloads, "test/second")).up)
         eventually(lambda: "draining e: 1 running" in " ".join(node.notes))
         for reply in (client.post(CHAT, json=QUESTION), client.get("/v1/models")):

@@ -12,10 +12,10 @@ import pytest
 from gpunode.common import files
 from gpunode.node.layout import Layout
 from gpunode.node.services.supervisor import Supervisor
-from gpunode.node.serving import loopback
 from gpunode.node.serving.liveness import activity
 from gpunode.node.serving.liveness.monitor import Monitor
 from gpunode.node.serving.liveness.watch import Probe, probe_file
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 
 # It answers with the status in the line that it last read, and works if that line says so.
@@ -45,7 +45,7 @@ class Service(Supervisor):
 
     def __init__(self, folder):
         super().__init__(Layout("user", folder, folder))
-        self.port, self.now = loopback.free_port(), 0
+        self.port, self.now = free_port(), 0
         command = [sys.executable, "-I", "-c", _SERVER, str(self.port)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.monitor = Monitor(self, lambda: self.now)

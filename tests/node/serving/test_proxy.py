@@ -8,8 +8,9 @@ import httpx
 import pytest
 
 from gpunode.node.access import gateway
-from gpunode.node.serving import loopback, proxy
+from gpunode.node.serving import proxy
 from tests.support import assets
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 
 KEY, PAGE = "a-clients.key", "https://chat.example.com"
@@ -49,7 +50,7 @@ def proxied(folder, keys=(KEY,), **options):
     """Yields a client of a real Caddy, and the engine behind that."""
     engine = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Engine)
     threading.Thread(target=engine.serve_forever, args=(0.05,), daemon=True).start()
-    port, routes = loopback.free_port(), ["POST /chat", "GET /v1/models/*"]
+    port, routes = free_port(), ["POST /chat", "GET /v1/models/*"]
     text, revision = proxy.configuration(port, engine.server_port, routes, list(keys), **options)
     (folder / "caddy.json").write_text(text)
     command = [assets.conda("caddy") / "bin/caddy", "run", "--config", "caddy.json"]

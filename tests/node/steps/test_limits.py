@@ -12,12 +12,12 @@ from gpunode.node.job.records import StepFiles
 from gpunode.node.layout import Layout
 from gpunode.node.limits import service
 from gpunode.node.limits.folder import Folder
-from gpunode.node.serving import loopback
 from gpunode.node.steps import limits
 from gpunode.node.system import reach
 from gpunode.remote import bundle
 from tests.support.nodes import MACHINES
 from tests.support.plans import plan
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 from tests.support.steps import Node
 
@@ -65,7 +65,7 @@ def apply(folder, url, key, max_uptime="366d", **mirror):
 
 def test_a_cloud_that_is_out_of_reach_is_a_reason(folder, monkeypatch):
     monkeypatch.setattr(limits, "_PATIENCE", 0.05)
-    result = apply(folder, f"http://127.0.0.1:{loopback.free_port()}", "first")
+    result = apply(folder, f"http://127.0.0.1:{free_port()}", "first")
     assert "the cloud does not answer" in result["reason"]
     assert files.read_json(folder.key) and not service.problems(folder)  # it may come back
 
@@ -79,7 +79,7 @@ def test_a_watchdog_gives_way_only_to_one_that_works(folder, cloud, monkeypatch)
     monkeypatch.setattr(limits, "_PATIENCE", 0.05)
     cloud.statuses.append(401)
     assert "HTTP 401" in apply(folder, cloud.url, "refused", "365d")["reason"]
-    dead = f"http://127.0.0.1:{loopback.free_port()}"
+    dead = f"http://127.0.0.1:{free_port()}"
     assert apply(folder, "http://127.0.0.9:1", "second", proxy=dead)["is_unchanged"]
     assert not files.differing(before) and not service.problems(folder)
 

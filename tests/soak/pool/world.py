@@ -5,8 +5,9 @@ import signal
 
 import httpx
 
-from gpunode.node.serving import gate, loopback
+from gpunode.node.serving import gate
 from tests.soak.world import BYSTANDER, World
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 
 
@@ -41,7 +42,7 @@ class PoolWorld(World):
         self.printed = self.stack.gpunode(*arguments)
 
     def start_router(self, is_second=False):
-        options = [f"--port={loopback.free_port()}"] * is_second
+        options = [f"--port={free_port()}"] * is_second
         command = ("env", BYSTANDER, "gpunode", "router", *options)
         started = self.stack.running(*command, name=f"router-{len(self.routers)}")
         self.routers.append(router := Router(*self.enter_context(started)))

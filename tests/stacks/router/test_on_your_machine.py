@@ -13,6 +13,7 @@ from gpunode.node.serving import loopback
 from tests.support import assets
 from tests.support.clients import browser, official, steady
 from tests.support.machines.visitors import QUESTION
+from tests.support.ports import free_port
 from tests.support.stacks import ONE_THREAD, answer, eventually
 
 ANN = "ann+ci@example.com"
@@ -274,7 +275,7 @@ def a_restart_fails_no_request(team):
 
 
 def a_router_runs_from_a_profile(team):
-    stack, port = team.stack, loopback.free_port()
+    stack, port = team.stack, free_port()
     stack.gpunode("client", "default", "-o", profile := stack.folder / "profile")
     url = f"http://127.0.0.1:{port}/v1"
     (stack.folder / "backend").rename(stack.folder / "out-of-reach")

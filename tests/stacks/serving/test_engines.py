@@ -8,9 +8,9 @@ import httpx
 import openai
 import pytest
 
-from gpunode.node.serving import loopback
 from tests.support import assets
 from tests.support.downloads import LLAMACPP_TAG, digest
+from tests.support.ports import free_port
 from tests.support.stacks import ONE_THREAD, answer, answers_again
 
 SMOL = {"hf": "test/smol", "name": "smol"}
@@ -109,7 +109,7 @@ def test_a_broken_model_keeps_the_old_one_serving(stack, downloads, engine):
 
 
 def test_one_engine_takes_over_the_port_of_another(stack):
-    access = {"local_port": loopback.free_port()}
+    access = {"local_port": free_port()}
     serving(stack, by_path("ollama", model=SMOL), access=access).up()
     outputs = stack.outputs()
     client = (outputs.endpoint().url, outputs.api_key(), "smol")

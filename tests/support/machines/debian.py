@@ -11,6 +11,7 @@ from gpunode.node.serving import loopback
 from gpunode.plan.environment import TOOL_VERSIONS
 from tests.support import assets
 from tests.support.downloads import digest
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 
 
@@ -51,7 +52,7 @@ def add_exporter(downloads):
 @contextlib.contextmanager
 def prometheus(configuration):
     """Yields a function that gives the series of a query."""
-    port, folder = loopback.free_port(), configuration.parent
+    port, folder = free_port(), configuration.parent
     with configuration.open("r+") as file:  # only so that the test need not wait a minute
         text = file.read().replace("{", '{"global": {"scrape_interval": "2s"},', 1)
         file.seek(0)

@@ -7,9 +7,9 @@ import shutil
 import socket
 import subprocess
 
-from gpunode.node.serving import loopback
 from gpunode.remote.ssh import penalties, sshd
 from tests.support import assets
+from tests.support.ports import free_port
 from tests.support.stacks import eventually
 
 
@@ -35,7 +35,7 @@ class Sshd:
     def __init__(self, folder, authorized, settings="", first=""):
         """`first` comes before the usual lines, where it wins over them."""
         folder.mkdir()
-        self.folder, self.port = folder, loopback.free_port()
+        self.folder, self.port = folder, free_port()
         self.address = f"{sshd.user()}@127.0.0.1:{self.port}"
         self.host_keys = {kind: make_key(folder / kind, kind) for kind in ("ed25519", "ecdsa")}
         self.authorized = folder / "authorized_keys"
