@@ -172,6 +172,10 @@ class SupportsVolumes(_Capability):
     def delete_disk(self, disk_id: str, report: Report) -> None:
         """Deletes a volume, and returns once it is gone."""
 
+    def has_made(self, disk: Disk) -> bool:
+        """Says whether this client has created the volume, which no earlier run can have filled."""
+        return False
+
     def is_in_reach(self, disk: Disk, rental: Rental) -> bool:
         """Says whether a machine in the rental's place can have this volume."""
         return True

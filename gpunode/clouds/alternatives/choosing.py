@@ -141,7 +141,7 @@ class Chooser:
         with _stopping(claim):
             claims.clear(cloud, member.token, until, self._report, member.staying)
             if claim["provider"] != member.kept_on and not cloud.carrying(member.token, 60):
-                claims.drop_volume(cloud, claim, self._report)
+                claims.drop_volume(cloud, claim, self._report, is_choosing=True)
                 cloud.cleanup(load(Rental, claim["rental"]), member.token)
 
     def _possible(self) -> list[str]:

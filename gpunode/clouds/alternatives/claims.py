@@ -75,15 +75,19 @@ def clear(cloud: Cloud, token: str, until: float, report: Report, staying: str =
         report.progress(f"making sure that {cloud.TITLE} has no machine left")
 
 
-def drop_volume(cloud: Cloud, claim: CloudClaim, report: Report) -> None:
-    """Sees to a volume that a try has made. A list may have hidden it before, so `keep` holds."""
+def drop_volume(cloud: Cloud, claim: CloudClaim, report: Report, is_choosing: bool = False) -> None:
+    """Sees to a volume that a try has made. A list may have hidden it before, so `keep` holds.
+
+    The exception is one that this run has created while it `is_choosing`, before any step.
+    """
     rental = load(Rental, claim["rental"])
     if not (rental.volume and claim["owns_volume"]):
         return
     if not (disk := prospects.volume_of(cloud, rental)):
         return
-    if not rental.volume.keep:
-        SupportsVolumes.of(cloud).delete_disk(disk.id, report)
+    volumes = SupportsVolumes.of(cloud)
+    if not rental.volume.keep or (is_choosing and volumes.has_made(disk)):
+        volumes.delete_disk(disk.id, report)
     else:
         report.warn(
             f"{disk.name} on {cloud.TITLE} is kept, and bills {dollars(disk.usd_per_hour)} an "

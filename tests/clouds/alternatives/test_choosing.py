@@ -2,6 +2,9 @@
 
 import pytest
 
+from dynamic_providers import machine
+from gpunode.clouds.alternatives import claims
+from gpunode.clouds.errors import CloudError
 from gpunode.clouds.pricing.cost_summary import cost_summary
 from gpunode.clouds.pricing.forecast import Forecast
 from gpunode.common.errors import GpunodeError
@@ -308,3 +311,40 @@ def test_a_node_runs_on_although_its_cloud_no_longer_lists_its_flavor(market, mo
     assert group.up().changes == []
     with pytest.raises(SpecError, match=r"machine\[0\]: .*n3-L40x1"):
         Group(entries("hyperstack", "vast")).preview()
+
+
+@pytest.fixture
+def first_watchdog_fails(monkeypatch):
+    """So the first entry fails only after its machine has got the volume."""
+    guard, failures = machine._guard, [CloudError("limits: the cloud refuses the node's key")]
+
+    def fail_once(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        guard(*arguments, **options)
+
+    monkeypatch.setattr(machine, "_guard", fail_once)
+
+
+@pytest.mark.parametrize("first", ["hyperstack", "lambda", "runpod"])
+def test_a_failed_entry_leaves_no_empty_volume(market, first_watchdog_fails, first):
+    second = "runpod" if first == "hyperstack" else "hyperstack"
+    group = Group(entries(first, second), volume={"size_gb": 20, "keep": True}).up()
+    assert (market[first].created, group.provider()) == (1, second)
+    assert market.leftovers().keys() == {second}
+
+
+@pytest.mark.parametrize("first", ["hyperstack", "lambda", "runpod"])
+def test_a_failed_entry_leaves_an_older_volume_that_a_list_had_hidden(
+    market, monkeypatch, request, first
+):
+    second = "runpod" if first == "hyperstack" else "hyperstack"
+    Group(entries(first, second), volume={"size_gb": 20}).up().destroy()
+    [volume] = market[first].volumes
+    request.getfixturevalue("first_watchdog_fails")
+    new_claim = claims.new_claim
+    monkeypatch.setattr(
+        claims, "new_claim", lambda *given: new_claim(*given) | {"owns_volume": True}
+    )
+    assert Group(entries(first, second), volume={"size_gb": 20}).up().provider() == second
+    assert list(market[first].volumes) == [volume]

@@ -258,6 +258,9 @@ class Hyperstack(
     def disks(self) -> list[Disk]:
         return [*map(self._disk, self._site.our_volumes())]
 
+    def has_made(self, disk: Disk) -> bool:
+        return disk.id in self._site.made_volumes
+
     def is_in_reach(self, disk: Disk, rental: Rental) -> bool:
         """A volume belongs to one environment, and so to one region."""
         volume = self._site.volume(disk.id)

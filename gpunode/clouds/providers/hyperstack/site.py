@@ -71,6 +71,7 @@ class Site:
             lambda: api.listed(Volume, "/core/volumes", "volumes")
         )
         self._volume_ids: dict[str, set[str]] = {}  # by name: all that this process has seen
+        self.made_volumes: set[str] = set()  # their ids
 
     def _environments(self) -> dict[str, Environment]:
         return {
@@ -191,11 +192,12 @@ class Site:
             "size": order.volume.size_gb,
             "description": f"{_DESCRIPTION} {order.project}/{order.stack}/{order.node}",
         }
-        made_once(
-            lambda: self.volume_of(order),
-            lambda: self._api.post("/core/volumes", body),
-            f"the volume {name}",
-        )
+
+        def make() -> None:
+            reply = self._api.post("/core/volumes", body)
+            self.made_volumes.add(str(self._api.parse(int, reply, "volume", "id")))
+
+        made_once(lambda: self.volume_of(order), make, f"the volume {name}")
         said = ""
         for _ in pace.polls(_VOLUME_SECONDS):
             if not (volume := self.volume_of(order)):

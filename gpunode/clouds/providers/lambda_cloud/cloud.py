@@ -325,6 +325,9 @@ class Lambda(
         found = self._file_systems.find(rental.volume)
         return self._disk(found, rental.volume.size_gb) if found else None
 
+    def has_made(self, disk: Disk) -> bool:
+        return disk.id in self._file_systems.made
+
     def is_in_reach(self, disk: Disk, rental: Rental) -> bool:
         return rental.machine_as(LambdaMachine).region in (None, disk.region)
 

@@ -45,6 +45,7 @@ class FileSystems:
         # Those that this process has made and no node has got yet. Only they are known to be
         # empty, since Lambda may show 0 bytes for a full one.
         self._blank: dict[str, FileSystem] = {}
+        self.made: set[str] = set()  # the ids of all that this process has made
 
     def _list(self) -> list[FileSystem]:
         try:
@@ -80,6 +81,7 @@ class FileSystems:
         body = {"name": cloud_name(volume), "region": region}
         made = self._api.make(FileSystem, "/filesystems", body, lambda: self.find(volume))
         self._blank[volume.name] = made
+        self.made.add(made.id)
         return made
 
     def hand_over(self, volume: VolumePlan) -> FileSystem | None:

@@ -293,6 +293,9 @@ class RunPod(
         volume = self._storage.written(rental, known_id, pace.POLL_SECONDS / 2)
         return self._storage.as_disks([volume])[0] if volume else None
 
+    def has_made(self, disk: Disk) -> bool:
+        return disk.id in self._storage.made
+
     def is_in_reach(self, disk: Disk, rental: Rental) -> bool:
         regions = rental.machine_as(RunPodMachine).region
         return disk.region in regions or not regions

@@ -59,6 +59,7 @@ class Storage:
         self._api, self._pods = api, pods
         self._listed = pace.SingleFlightCache(api.volumes)
         self._unlisted: dict[str, Volume] = {}  # by id: made here, and in no list so far
+        self.made: set[str] = set()  # the ids of all that were made here
 
     def _all(self, oldest: float = 0) -> list[Volume]:
         listed = self._listed.get(oldest)
@@ -136,6 +137,7 @@ class Storage:
                 return volume.id
         made = self._api.create_volume(_own_name(order) + _NEW, size, data_center)
         self._unlisted[made.id] = made
+        self.made.add(made.id)
         return made.id
 
     def keep(self, order: Order, volume_id: str) -> None:
