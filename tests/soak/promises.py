@@ -226,7 +226,10 @@ def _check_outcome(move, result):
 
 
 def _recorded(state):
-    return {machine["machine_id"] for machine in state.of_kind("Machine") if machine["machine_id"]}
+    """A failure elsewhere can end an `up` between a replacement's delete and its create."""
+    machines = (one for one in state.resources if one["kind"] == "Machine")
+    ids = (one["outputs"]["machine_id"] for one in machines if not one.get("pendingReplacement"))
+    return set(filter(None, ids))
 
 
 def _ports_served_by(host):
