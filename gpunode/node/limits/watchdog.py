@@ -164,6 +164,14 @@ class Watchdog:
     def _expect_effect(self, seconds: float) -> None:
         self._is_under_way_until = max(self._is_under_way_until, time.monotonic() + seconds)
 
+    def _stop_services(self, limit: str) -> None:
+        with contextlib.ExitStack() as afterwards:
+            if limit == "idle":  # a request may have come since the last look
+                leaving = Leaving(self._folder.layout, _log)
+                afterwards.callback(leaving.end)
+                leaving.wait()
+            parking.park(self._folder.layout)
+
     def _act(self, limit: str) -> None:
         """Parks or destroys the node.
 
@@ -177,7 +185,7 @@ class Watchdog:
                 self._folder.expect_parking()
                 self_stop.call(self_stop.read_key(self._folder.key), "act")
             else:
-                parking.park(self._folder.layout)
+                self._stop_services(limit)
         except Exception as error:
             if isinstance(error, self_stop.OutcomeUnknown) and not self._failure:
                 self._expect_effect(_LONGEST_PAUSE)

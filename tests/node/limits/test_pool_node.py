@@ -7,7 +7,7 @@ import pytest
 
 from gpunode.common.scaling import spending
 from gpunode.node import services
-from gpunode.node.limits import parking
+from gpunode.node.limits import parking, watchdog
 from gpunode.node.serving import gate, loopback
 from gpunode.node.system import processes
 from tests.node.serving.test_drain import HeldAnswer, in_the_background, is_drained, vllm
@@ -27,6 +27,7 @@ def test_a_node_is_drained_parked_and_woken(tmp_path, downloads):
             _a_resume_calls_a_drain_off,
             _a_park_lets_answers_finish,
             _two_routers_start_it_once,
+            _a_request_that_comes_as_idle_is_reached_is_answered,
             _it_wakes_without_a_running_supervisor,
             _a_machine_that_was_parked_drained_boots_and_serves,
             _a_spent_budget_drains_it_first,
@@ -64,6 +65,19 @@ def _two_routers_start_it_once(node, dog):
     assert dog.folder.log.read_text().count("a router resumes it") == 1
     assert node.drift("serve") == []
     dog.lease("b", 0)
+
+
+def _a_request_that_comes_as_idle_is_reached_is_answered(node, dog):
+    """A running watchdog would count it as use, so a second one is made to act at once."""
+    settings = {"life": "test", **dog.params, "router_port": None}
+    second, held = watchdog.Watchdog(dog.folder, settings), HeldAnswer(node)
+    acted = in_the_background(lambda: second._act("idle"))
+    eventually(lambda: is_drained(node) or acted.done())
+    assert node.ask() == 503 and held.ends_well()
+    acted.result()
+    assert parking.is_parked(node.layout) and not list(gate.markers(node.layout))
+    assert not dog.resume()["refusal"]
+    _serves(node)
 
 
 def _it_wakes_without_a_running_supervisor(node, dog):
