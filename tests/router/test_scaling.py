@@ -140,6 +140,18 @@ def test_a_node_that_was_parked_by_hand_is_left_alone_until_it_is_resumed(rig, p
     assert rig.answerer() == "a"
 
 
+def test_a_resumed_node_is_not_refused_for_what_its_watchdog_said_before(rig, pool, monkeypatch):
+    monkeypatch.setattr(unit, "_LOOK_IF_PARKED", 3600)
+    pool.add("a")
+    parking.set_held(pool.watchdogs["a"].layout, True)
+    pauses.put(rig.folder, pauses.by_park("a"))
+    pool.start()
+    parking.set_held(pool.watchdogs["a"].layout, False)
+    pauses.put(rig.folder, pauses.by_park("a", is_lifted=True))
+    eventually(lambda: not pool.doing()["a"], 10)
+    assert rig.answerer() == "a"
+
+
 def test_another_routers_lease_keeps_a_node(rig, pool):
     pool.add("a")
     pool.start()

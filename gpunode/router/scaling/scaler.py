@@ -196,7 +196,7 @@ class Scaler:
         for unit, _ in self._units.values():
             unit.is_frozen = self._is_frozen
             reasons = (paused.get(member.first_name) for member in unit.members)
-            unit.pause = next(filter(None, reasons), "")
+            unit.set_pause(next(filter(None, reasons), ""))
 
     def _decide(self) -> None:
         loads = self._loads()

@@ -118,6 +118,13 @@ class Unit:
     def _boot_seconds(self) -> float:
         return max(member.entry["boot_seconds"] for member in self.members)
 
+    def set_pause(self, reason: str) -> None:
+        if self.pause and not reason:  # it was resumed, so the last look is out of date
+            for member in self.members:
+                member.is_held = False
+            self._nudge.set()
+        self.pause = reason
+
     def follow(self, is_chosen: bool, is_ready: bool) -> None:
         """Takes the pool's decision, and what the probes have found."""
         now = time.monotonic()
